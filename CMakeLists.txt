@@ -1,0 +1,63 @@
+cmake_minimum_required(VERSION 3.26)
+project(jax_ops LANGUAGES CXX)
+
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  message(STATUS "No CUDA on ${CMAKE_SYSTEM_NAME}: installing the XLA implementation alone")
+  return()
+endif()
+
+option(JAX_OPS_STRICT "Fail on compiler warnings and register spills" OFF)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
+             OPTIONAL_COMPONENTS Development.SABIModule)
+
+# The folder of an installed Python package, or nothing. Does not import it.
+function(find_python_package name result)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c
+            "import importlib.util as u; print([*u.find_spec('${name}').submodule_search_locations][0])"
+    OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  set(${result} "${folder}" PARENT_SCOPE)
+endfunction()
+
+# The compiler: the caller's choice, else the nvcc wheel, else whatever CMake finds.
+if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+  find_python_package(nvidia.cu13 wheel_toolkit)
+  if(wheel_toolkit AND EXISTS "${wheel_toolkit}/bin/nvcc")
+    set(CMAKE_CUDA_COMPILER "${wheel_toolkit}/bin/nvcc")
+    set(CMAKE_CUDA_FLAGS "${CMAKE_CUDA_FLAGS} -L${wheel_toolkit}/lib" CACHE STRING "" FORCE)
+  endif()
+endif()
+
+# sm_80 code also runs on sm_86 and sm_89; the driver compiles its PTX for anything after Hopper.
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  set(CMAKE_CUDA_ARCHITECTURES 80 90a-real)
+endif()
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)  # The module must import where there is no driver.
+enable_language(CUDA)
+
+if(NOT XLA_FFI_INCLUDE_DIR)
+  find_python_package(jaxlib jaxlib_folder)
+  if(NOT jaxlib_folder)
+    message(FATAL_ERROR "The build needs XLA's FFI headers: pip install jaxlib==0.10.2")
+  endif()
+  set(XLA_FFI_INCLUDE_DIR "${jaxlib_folder}/include")
+endif()
+find_python_package(nanobind nanobind_folder)
+find_package(nanobind CONFIG REQUIRED HINTS "${nanobind_folder}/cmake")
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS cuda/*.cc cuda/*.cu)
+nanobind_add_module(_cuda STABLE_ABI NOMINSIZE ${sources})
+set_target_properties(_cuda PROPERTIES CXX_STANDARD 20 CUDA_STANDARD 20
+                                       CUDA_VISIBILITY_PRESET hidden)
+target_include_directories(_cuda PRIVATE cuda)
+target_include_directories(_cuda SYSTEM PRIVATE "${XLA_FFI_INCLUDE_DIR}"
+                                                ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_compile_options(_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+if(JAX_OPS_STRICT)
+  target_compile_options(_cuda PRIVATE
+    $<$<COMPILE_LANGUAGE:CXX>:-Wall -Werror>
+    $<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings -Xptxas=--warn-on-spills,--warning-as-error>)
+endif()
+
+install(TARGETS _cuda LIBRARY DESTINATION jax_ops)

@@ -1,0 +1,72 @@
+// Reductions across threads. The order of the operations is fixed, so results are repeatable.
+#pragma once
+
+#include "common/types.h"
+
+namespace jax_ops {
+
+inline constexpr int kWarpSize = 32;
+inline constexpr unsigned kAllLanes = 0xffffffffu;
+
+__device__ inline int LaneIndex() { return threadIdx.x % kWarpSize; }
+__device__ inline int WarpIndex() { return threadIdx.x / kWarpSize; }
+
+// The sum over each aligned group of `lanes` lanes (a power of two), in all of them.
+template <typename T>
+__device__ T LaneSum(T value, int lanes = kWarpSize) {
+#pragma unroll
+  for (int step = 1; step < kWarpSize; step *= 2) {
+    if (step < lanes) value += __shfl_xor_sync(kAllLanes, value, step);
+  }
+  return value;
+}
+
+// The same for the maximum, which ignores NaN.
+template <typename T>
+__device__ T LaneMax(T value, int lanes = kWarpSize) {
+#pragma unroll
+  for (int step = 1; step < kWarpSize; step *= 2) {
+    if (step < lanes) value = fmax(value, __shfl_xor_sync(kAllLanes, value, step));
+  }
+  return value;
+}
+
+// The sum over the block, in every thread.
+template <typename T>
+__device__ T BlockSum(T value) {
+  __shared__ T warp_sums[kWarpSize];
+  value = LaneSum(value);
+  __syncthreads();  // An earlier call's sums have been read.
+  if (LaneIndex() == 0) warp_sums[WarpIndex()] = value;
+  __syncthreads();  // Every warp's sum is written.
+  return LaneSum(LaneIndex() < static_cast<int>(blockDim.x) / kWarpSize ? warp_sums[LaneIndex()]
+                                                                        : T{0});
+}
+
+template <typename T>
+struct Scan {
+  T before, total;
+};
+
+// The sum of the integers of the threads before this one, and of the whole block.
+template <typename T>
+__device__ Scan<T> BlockScan(T value) {
+  __shared__ T warp_sums[kWarpSize];
+  T inclusive = value;
+#pragma unroll
+  for (int step = 1; step < kWarpSize; step *= 2) {
+    const T below = __shfl_up_sync(kAllLanes, inclusive, step);
+    if (LaneIndex() >= step) inclusive += below;
+  }
+  __syncthreads();  // An earlier call's sums have been read.
+  if (LaneIndex() == kWarpSize - 1) warp_sums[WarpIndex()] = inclusive;
+  __syncthreads();  // Every warp's sum is written.
+  Scan<T> scan{inclusive - value, 0};
+  for (int warp = 0; warp < static_cast<int>(blockDim.x) / kWarpSize; ++warp) {
+    if (warp < WarpIndex()) scan.before += warp_sums[warp];
+    scan.total += warp_sums[warp];
+  }
+  return scan;
+}
+
+}  // namespace jax_ops
