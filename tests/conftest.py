@@ -1,0 +1,52 @@
+import os
+
+# Before JAX starts: test workers share the GPU, and sharding tests need several CPU devices.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+
+jax.config.update("jax_num_cpu_devices", 8)
+
+import pytest  # noqa: E402
+from hypothesis import HealthCheck, settings  # noqa: E402
+
+import emulator  # noqa: E402
+import harness  # noqa: E402
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    if not harness.HAS_GPU and not hasattr(config, "workerinput"):
+        emulator.build()
+
+
+def pytest_report_header():
+    return (
+        f"kernels run on: {jax.devices()[0].device_kind if harness.HAS_GPU else 'the CPU emulator'}"
+    )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _kernels():
+    if not harness.HAS_GPU:
+        harness.use_emulator()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _free_compiled_programs():
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture(params=["xla", "cuda"])
+def implementation(request):
+    """ "cuda" either runs a kernel, on the GPU or the emulator, or raises: it cannot fall back."""
+    return request.param

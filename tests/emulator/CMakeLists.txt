@@ -1,0 +1,19 @@
+# The portable kernels and their FFI handlers, compiled for the CPU.
+cmake_minimum_required(VERSION 3.26)
+project(jax_ops_emulator LANGUAGES CXX)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS "${KERNEL_DIR}/*.cc" "${KERNEL_DIR}/*.cu")
+list(FILTER sources EXCLUDE REGEX "/module\\.cc$|/hopper[^/]*\\.cu$")
+set_source_files_properties(${sources} PROPERTIES LANGUAGE CXX)
+set_source_files_properties("${KERNEL_DIR}/common/handler.cc" PROPERTIES
+                            COMPILE_OPTIONS "-include;null_stream.h")
+
+add_library(emulator SHARED ${sources} exports.cc scheduler.cc)
+set_target_properties(emulator PROPERTIES CXX_STANDARD 20 CXX_VISIBILITY_PRESET hidden)
+# include/ comes first: its files stand in for CUDA's headers, common/launch.cuh and ptx/sm80.cuh.
+target_include_directories(emulator PRIVATE include "${KERNEL_DIR}")
+target_include_directories(emulator SYSTEM PRIVATE "${XLA_FFI_INCLUDE_DIR}")
+# A misaligned vector faults on a GPU, so it must here. Fortified longjmp refuses to switch stacks.
+target_compile_options(emulator PRIVATE -O1 -fno-strict-aliasing -U_FORTIFY_SOURCE -Wno-psabi
+                       -fsanitize=alignment -fsanitize-undefined-trap-on-error
+                       "SHELL:-include cuda_runtime.h")  # As nvcc does.

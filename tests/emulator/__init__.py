@@ -1,0 +1,52 @@
+"""Builds and loads the CPU emulator, which runs the real portable kernels without a GPU."""
+
+import ctypes
+import subprocess
+from pathlib import Path
+
+import cmake
+import jax
+import ninja
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD_DIR = ROOT / "build" / f"emulator-jax-{jax.__version__}"
+LIBRARY = BUILD_DIR / "libemulator.so"
+NINJA = Path(ninja.BIN_DIR) / "ninja"
+
+
+def run_tool(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    if done.returncode:
+        raise RuntimeError(f"The emulator failed to build:\n{done.stdout}{done.stderr}")
+    return done.stdout
+
+
+def build():
+    """Brings LIBRARY up to date with the sources."""
+    run_tool(
+        Path(cmake.CMAKE_BIN_DIR) / "cmake",
+        *("-S", Path(__file__).parent, "-B", BUILD_DIR, "-G", "Ninja"),
+        f"-DCMAKE_MAKE_PROGRAM={NINJA}",
+        f"-DKERNEL_DIR={ROOT / 'cuda'}",
+        f"-DXLA_FFI_INCLUDE_DIR={jax.ffi.include_dir()}",
+    )
+    run_tool(NINJA, "-C", BUILD_DIR)
+
+
+class Emulator:
+    def __init__(self, library=LIBRARY):
+        self._library = ctypes.CDLL(str(library))
+        self._library.TargetName.restype = ctypes.c_char_p
+        self._library.TargetEntry.restype = ctypes.c_void_p
+
+    def handlers(self):
+        """The same dictionary that the CUDA extension gives."""
+        return {
+            self._library.TargetName(i).decode(): jax.ffi.pycapsule(
+                ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(self._library.TargetEntry(i))
+            )
+            for i in range(self._library.TargetCount())
+        }
+
+    def set_reversed(self, reversed_order):
+        self._library.SetReversed(ctypes.c_bool(reversed_order))

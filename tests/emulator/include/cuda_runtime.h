@@ -1,0 +1,45 @@
+// The built-in device functions that the kernels use.
+#pragma once
+
+#include <math.h>
+
+#include <algorithm>
+#include <climits>
+#include <cstring>
+
+#include "scheduler.h"
+
+using std::max;
+using std::min;
+
+inline void __syncthreads() { emulator::SyncBlock(); }
+inline void __syncwarp() { emulator::ExchangeInWarp({}); }
+
+template <typename T>
+T __shfl_sync(unsigned, T value, int lane) {
+  emulator::Message message;
+  std::memcpy(&message, &value, sizeof(T));
+  std::memcpy(&value, &emulator::ExchangeInWarp(message)[lane % 32], sizeof(T));
+  return value;
+}
+
+template <typename T>
+T __shfl_xor_sync(unsigned mask, T value, int bits) {
+  return __shfl_sync(mask, value, threadIdx.x % 32 ^ bits);
+}
+
+template <typename T>
+T __shfl_up_sync(unsigned mask, T value, int distance) {
+  const int lane = threadIdx.x % 32;
+  return __shfl_sync(mask, value, lane >= distance ? lane - distance : lane);
+}
+
+inline unsigned __ballot_sync(unsigned, bool predicate) {
+  const emulator::Message* messages = emulator::ExchangeInWarp({predicate});
+  unsigned votes = 0;
+  for (int lane = 0; lane < 32; ++lane) votes |= messages[lane][0] << lane;
+  return votes;
+}
+
+inline bool __any_sync(unsigned mask, bool predicate) { return __ballot_sync(mask, predicate); }
+inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }

@@ -1,0 +1,38 @@
+// The part of CUDA's host API that the handlers use.
+#pragma once
+
+#include <cstdint>
+
+#define __host__
+#define __device__
+#define __global__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+#define __grid_constant__
+#define __shared__ static thread_local
+
+using cudaStream_t = struct EmulatedStream*;
+
+enum cudaError_t {
+  cudaSuccess,
+  cudaErrorIllegalAddress,
+  cudaErrorInsufficientDriver,
+  cudaErrorInvalidConfiguration,
+  cudaErrorInvalidValue,
+  cudaErrorNoKernelImageForDevice,
+  cudaErrorUnsupportedPtxVersion,
+  emulatorErrorDivergentBarrier,
+};
+
+inline const char* cudaGetErrorString(cudaError_t error) {
+  return error == emulatorErrorDivergentBarrier   ? "some threads missed a barrier"
+         : error == cudaErrorIllegalAddress       ? "illegal address"
+         : error == cudaErrorInvalidConfiguration ? "invalid launch configuration"
+                                                  : "invalid argument";
+}
+
+struct EmulatedIndex {
+  unsigned x;
+};
+
+inline thread_local EmulatedIndex threadIdx, blockIdx, blockDim, gridDim;

@@ -1,0 +1,90 @@
+// Stands in for cuda/ptx/sm80.cuh, following the PTX manual's description of each instruction.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+namespace jax_ops::ptx {
+
+using SharedAddress = uint32_t;
+
+inline SharedAddress ToShared(const void* pointer) {
+  return static_cast<const char*>(pointer) - emulator::SharedMemory();
+}
+
+template <int kBytes>
+void CopyAsync(SharedAddress destination, const void* source, bool valid = true) {
+  emulator::StartCopy(emulator::CheckedShared(destination, kBytes), valid ? source : nullptr,
+                      kBytes);
+}
+
+inline void CommitCopies() { emulator::CommitCopies(); }
+
+template <int kPending = 0>
+void WaitForCopies() {
+  emulator::WaitForCopies(kPending);
+}
+
+inline void PrefetchToL2(const void*) {}
+
+// Each lane reads the row that it names, and the warp then shares them out.
+inline const emulator::Message* ExchangeRows(SharedAddress row) {
+  emulator::Message message;
+  std::memcpy(&message, emulator::CheckedShared(row, 16), 16);
+  return emulator::ExchangeInWarp(message);
+}
+
+inline void LoadMatrices(uint32_t (&fragments)[4], SharedAddress row) {
+  const emulator::Message* rows = ExchangeRows(row);
+  const int lane = threadIdx.x % 32;
+  for (int i = 0; i < 4; ++i) fragments[i] = rows[8 * i + lane / 4][lane % 4];
+}
+
+inline void LoadMatricesTransposed(uint32_t (&fragments)[4], SharedAddress row) {
+  const emulator::Message* rows = ExchangeRows(row);
+  const int lane = threadIdx.x % 32, column = lane / 4;
+  const auto element = [&](int r) { return rows[r][column / 2] >> column % 2 * 16 & 0xffff; };
+  for (int i = 0; i < 4; ++i) {
+    fragments[i] = element(8 * i + lane % 4 * 2) | element(8 * i + lane % 4 * 2 + 1) << 16;
+  }
+}
+
+// The dot product of the one or two elements in a pair of registers.
+template <typename T>
+double RegisterDot(uint32_t a, uint32_t b) {
+  if constexpr (std::is_same_v<T, float>) {
+    return double{std::bit_cast<float>(a & ~0x1fffu)} * std::bit_cast<float>(b & ~0x1fffu);
+  } else {
+    const auto wide = [](uint16_t bits) {
+      return double{static_cast<float>(std::bit_cast<T>(bits))};
+    };
+    return wide(a) * wide(b) + wide(a >> 16) * wide(b >> 16);
+  }
+}
+
+template <typename T>
+void Mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  const emulator::Message* lanes = emulator::ExchangeInWarp({a[0], a[1], a[2], a[3], b0, b1});
+  const int lane = threadIdx.x % 32;
+  for (int i = 0; i < 4; ++i) {
+    const emulator::Message* row = lanes + lane / 4 * 4;
+    const emulator::Message* column = lanes + (lane % 4 * 2 + i % 2) * 4;
+    double sum = c[i];
+    for (int k = 0; k < 4; ++k) {
+      sum += RegisterDot<T>(row[k][i / 2], column[k][4]);
+      sum += RegisterDot<T>(row[k][2 + i / 2], column[k][5]);
+    }
+    c[i] = sum;
+  }
+}
+
+inline uint32_t RoundToTf32(float value) {
+  return isnan(value) ? 0x7fffe000 : (std::bit_cast<uint32_t>(value) + 0x1000) & ~0x1fffu;
+}
+
+inline float FlushSubnormal(float x) { return fabsf(x) < 0x1p-126f ? 0 : x; }
+inline float Exp2(float x) { return FlushSubnormal(exp2f(x)); }
+inline float Log2(float x) { return log2f(x); }
+inline float Reciprocal(float x) { return FlushSubnormal(1 / x); }
+
+}  // namespace jax_ops::ptx
