@@ -1,0 +1,113 @@
+"""KL divergence of log-probabilities from target probabilities."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jax_ops._arguments.common import Implementation, sum_type
+from jax_ops._arguments.kl_div import Options, Reduction, parse
+from jax_ops._binding import Arrays, Kernel, Signature, Wanted, differentiable
+from jax_ops.reference import _kl_div as reference
+
+# A block streams 16 KB of each operand, less the 64 elements that aligning a row may add.
+_TILE_BYTES = 16384
+_TILE_ALIGNMENT = 64
+_GRADIENTS = {"log_predictions": "prediction_grad", "targets": "target_grad"}
+
+
+def kl_div(
+    log_predictions: ArrayLike,
+    targets: ArrayLike,
+    *,
+    reduction: Reduction = "batchmean",
+    log_target: bool = False,
+    eps: float = 1e-10,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """The Kullback-Leibler divergence, with terms `t * (log(max(t, eps)) - x)`.
+
+    A term whose target probability is zero is 0, even where `x` is `-inf`. A negative target
+    gives NaN.
+
+    Args:
+      log_predictions: `x`, the model's log-probabilities.
+      targets: `t`, probabilities. The two shapes broadcast.
+      reduction: `"none"`, `"row"` (the sum over the last axis), `"sum"`, `"mean"` (over all
+        elements) or `"batchmean"` (the sum over the size of the first axis).
+      log_target: `targets` holds log-probabilities, and each term is `exp(t) * (t - x)`.
+      eps: The least target that the logarithm sees.
+      implementation: `"cuda"`, `"xla"`, or None for the kernel on an NVIDIA GPU and XLA elsewhere.
+
+    Returns:
+      The loss, in float32 (float64 for float64 operands).
+    """
+    options, x, t = parse(log_predictions, targets, reduction, log_target, eps, implementation)
+    return (reference.compute if implementation == "xla" else _compute)(options, x, t)
+
+
+def _row_reference(
+    options: Options,
+    extents: dict[str, int],
+    log_predictions: jax.Array,
+    targets: jax.Array,
+    cotangent: jax.Array | float = 1.0,
+    **_: jax.Array,
+) -> Arrays:
+    terms, pullback = jax.vjp(functools.partial(reference.terms, options), log_predictions, targets)
+    gradients = pullback(jnp.zeros_like(terms) + cotangent * options.grad_scale)
+    sums = jnp.pad(terms.sum(keepdims=True), (0, extents.get("p", 1) - 1))
+    return {"sums": sums, **dict(zip(_GRADIENTS.values(), gradients, strict=True))}
+
+
+_kernel = Kernel(
+    Signature(
+        "jax_ops_kl_div_v1",
+        axes={"cotangent": "", "sums": "p"}
+        | dict.fromkeys([*_GRADIENTS, *_GRADIENTS.values()], "c")
+        | dict.fromkeys(["unit_prediction_grad", "unit_target_grad"], "c"),
+        optional=["sums", *_GRADIENTS.values()],
+        shared=["cotangent"],
+        aliases={name: f"unit_{name}" for name in _GRADIENTS.values()},
+    ),
+    _row_reference,
+)
+
+
+def _gradient_types(wanted: Wanted) -> dict[str, Any]:
+    return {_GRADIENTS[name]: aval.dtype for name, aval in wanted.items()}
+
+
+def _forward(options: Options, operands: Arrays, wanted: Wanted) -> tuple[jax.Array, Arrays]:
+    x = operands["log_predictions"]
+    classes = x.shape[-1]
+    tile = _TILE_BYTES // min(a.dtype.itemsize for a in operands.values())
+    parts = max(1, -(-(classes + (_TILE_ALIGNMENT if classes % _TILE_ALIGNMENT else 0)) // tile))
+    if options.reduction in ("none", "row"):
+        return _kernel(options, operands, {"sums": sum_type(x)}, p=parts)["sums"].sum(-1), operands
+    # A scalar loss nearly always has the cotangent 1, so write its gradients now, while the
+    # operands are on chip. The backward kernel then finds nothing to do.
+    results = _kernel(options, operands, {"sums": sum_type(x), **_gradient_types(wanted)}, p=parts)
+    loss = results.pop("sums").sum() * options.grad_scale
+    return loss, {**operands, **{f"unit_{name}": grad for name, grad in results.items()}}
+
+
+def _backward(options: Options, saved: Arrays, cotangent: jax.Array, wanted: Wanted) -> Arrays:
+    # For any other cotangent it starts again from the operands: scaling a gradient that is already
+    # rounded would round twice, and in float16 would come too late to prevent underflow.
+    missing_axes = tuple(range(cotangent.ndim, saved["targets"].ndim - 1))
+    operands = {"cotangent": jnp.expand_dims(cotangent, missing_axes), **saved}
+    gradients = _kernel(options, operands, _gradient_types(wanted))
+    return {name: gradients[_GRADIENTS[name]] for name in wanted}
+
+
+_loss = differentiable(_forward, _backward)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _compute(options: Options, x: jax.Array, t: jax.Array) -> jax.Array:
+    if options.reduction == "none" or x.ndim == 0:
+        x, t = x[..., None], t[..., None]
+    return _loss(options, {"log_predictions": x, "targets": t})
