@@ -1,0 +1,49 @@
+#pragma once
+
+#include "common/types.h"
+
+namespace jax_ops {
+
+inline constexpr int kMaxHeadSize = 256;
+
+// A [batch, tokens, kv_heads, group, width] array whose tokens may be further apart than their
+// size, as they are in a packed QKV array. Keys and values have a group of 1.
+struct HeadArray {
+  void* data = nullptr;
+  int64_t sequence_bytes = 0;
+  int token_bytes = 0;
+  int row_bytes = 0;  // A multiple of 16.
+};
+
+// A "row" is one query head at one token. The rows of a key head are numbered token * group + head.
+struct AttentionArgs {
+  DType type;
+  bool full_precision;
+  int batch, queries, keys, kv_heads, group;
+  int64_t left, right;
+  float scale;
+  float soft_cap;  // 0 for none.
+
+  HeadArray query, key, value, out;
+  float* lse;                          // [batch, kv_heads, rows]; may be null in the forward.
+  const float* sinks;                  // [batch, kv_heads, group] or null.
+  const int32_t *query_ids, *key_ids;  // [batch, queries] and [batch, keys], or both null.
+  Shared query_offset;                 // [batch] int32, or absent.
+
+  // Forward only. With few queries, `splits` blocks share each window and a second kernel merges.
+  int splits = 1;
+  float* split_out;  // [batch, kv_heads, splits, rows, value width]
+  float* split_lse;  // [batch, kv_heads, splits, rows]
+
+  // Backward only. A gradient whose data is null is not wanted.
+  HeadArray out_grad, query_grad, key_grad, value_grad;
+  const float* lse_grad;  // Like lse, or null.
+  float* delta;           // Like lse: the sum of out * out_grad along the row, less lse_grad.
+
+  __host__ __device__ int rows() const { return queries * group; }
+};
+
+cudaError_t LaunchAttentionForward(const AttentionArgs& args, cudaStream_t stream);
+cudaError_t LaunchAttentionBackward(const AttentionArgs& args, cudaStream_t stream);
+
+}  // namespace jax_ops

@@ -1,0 +1,144 @@
+// out = softmax(scale * Q K^T) V over each row's window, and the rows' log-sum-exp.
+//
+// A warp owns 16 query rows and streams keys and values (sweep.cuh). For a narrow window it moves
+// Q, K, V and the result once each.
+
+#include "attention/sweep.cuh"
+
+namespace jax_ops {
+namespace attention {
+namespace {
+
+__device__ float SinkOf(const Problem& p, int sequence, int head, int row) {
+  if (!p.sinks) return -kInfinity<float>;
+  return p
+      .sinks[(int64_t{sequence} * p.kv_heads + head) * p.group + p.by_group.DivMod(row).remainder];
+}
+
+template <typename WarpMma>
+struct ForwardPass : ColumnSlices<WarpMma, WarpMma::kExact ? 128 : 256> {
+  using Mma = WarpMma;
+  using T = typename Mma::T;
+  static constexpr Side kOwn = Side::kQueries;
+  static constexpr int kOwnArrays = 1;
+  // Three groups divide the nine that a window of 128 keys touches.
+  static constexpr int kChunkGroups = Mma::kExact || Mma::kWidth > 128 ? 1 : 3;
+  static constexpr int kMinBlocks = Mma::kDataBytes == 128 ? 3 : 1;
+
+  typename Mma::OwnRows query;
+  typename ForwardPass::Sums out;
+  OnlineSoftmax softmax;
+
+  __device__ static void Prefetch(const Problem& p, const Place& place, char* own) {
+    LoadOwn<Mma, kOwn>(p, p.query, place, own);
+  }
+
+  __device__ void Begin(const Problem& p, const Place& place, const char* own) {
+    this->TakeSlice(p, place);
+    query.Load(own);
+    out.Clear();
+    softmax.Reset();
+  }
+
+  template <int kGroups>
+  __device__ void Visit(const SweepParams& params, const Chunk<Mma, kOwn, kGroups>& chunk,
+                        const Mask<kOwn>& mask) {
+    Scores s[kGroups];
+    Mma::RowProducts(s, query, chunk.ring, chunk.slots);
+    params.logits.Transform<Mma::kExact>(s);
+#pragma unroll
+    for (int g = 0; g < kGroups; ++g) chunk.Hide(params.problem, mask, g, s[g]);
+    float shrink[2];
+    softmax.Update(s, params.logits.factor, shrink);
+    out.Scale(shrink);
+#pragma unroll
+    for (int g = 0; g < kGroups; ++g) {
+      out.Add(s[g], this->Columns(chunk.ring + chunk.slots[g] + Slot<Mma>::kSecondArray));
+    }
+  }
+
+  __device__ void End(const SweepParams& params, const Place& place) const {
+    const Problem& p = params.problem;
+    const bool is_split = p.splits > 1;
+    const int split = is_split ? place.slice % p.splits : 0, first_column = this->first_column;
+    const int64_t statistics =
+        p.FirstStatistic(place.sequence, place.head) * p.splits + int64_t{split} * p.rows();
+    float* const lse = first_column > 0 ? nullptr : is_split ? p.split_lse : p.lse;
+    float normalizers[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = place.first + LaneIndex() / 4 + 8 * half;
+      const auto finished = softmax.Finish(
+          half, split == 0 ? SinkOf(p, place.sequence, place.head, row) : -kInfinity<float>);
+      normalizers[half] = finished.normalizer;
+      if (lse && row < p.rows() && LaneIndex() % 4 == 0) lse[statistics + row] = finished.lse;
+      if (is_split) {
+        const int width = p.out.row_bytes / sizeof(T);
+        out.Store(half, finished.normalizer,
+                  p.split_out + (statistics + row) * width + first_column,
+                  row < p.rows() ? width - first_column : 0);
+      }
+    }
+    if (is_split) return;
+    HeadRows<kOwn>(p, p.out, place.sequence, place.head)
+        .Store<T>(out, place.first, normalizers, first_column);
+  }
+};
+
+constexpr int kMergeWarps = 8;
+
+// A block owns a row, and averages the splits' results by their shares of the denominator.
+template <typename T>
+__global__ void __launch_bounds__(32 * kMergeWarps) MergeKernel(const __grid_constant__ Problem p) {
+  __shared__ float warp_sums[kMergeWarps][kMaxHeadSize];
+  const int row = blockIdx.x % p.rows(), head = blockIdx.x / p.rows() % p.kv_heads;
+  const int sequence = blockIdx.x / p.rows() / p.kv_heads;
+  const int width = p.out.row_bytes / sizeof(T);
+  const int64_t first = p.FirstStatistic(sequence, head) * p.splits + row;
+  const auto lse_of = [&](int split) { return p.split_lse[first + int64_t{split} * p.rows()]; };
+
+  float top = -kInfinity<float>, total = 0;
+  for (int split = LaneIndex(); split < p.splits; split += kWarpSize)
+    top = fmaxf(top, lse_of(split));
+  top = LaneMax(top);
+  if (top == -kInfinity<float>) top = 0;
+  for (int split = LaneIndex(); split < p.splits; split += kWarpSize)
+    total += expf(lse_of(split) - top);
+  total = LaneSum(total);
+
+  for (int column = 4 * LaneIndex(); column < width; column += 4 * kWarpSize) {
+    float sums[4] = {};
+#pragma unroll 4
+    for (int split = WarpIndex(); split < p.splits; split += kMergeWarps) {
+      const auto part =
+          Vector<float>::Load(p.split_out + (first + int64_t{split} * p.rows()) * width + column);
+      const float share = expf(lse_of(split) - top);
+      for (int i = 0; i < 4; ++i) sums[i] += share * part[i];
+    }
+    for (int i = 0; i < 4; ++i) warp_sums[WarpIndex()][column + i] = sums[i];
+  }
+  __syncthreads();  // Every warp's sums are written.
+  if (static_cast<int>(threadIdx.x) < width) {
+    float sum = 0;
+    for (const auto& sums : warp_sums) sum += sums[threadIdx.x];
+    T* const out =
+        reinterpret_cast<T*>(HeadRows<Side::kQueries>(p, p.out, sequence, head).Row(row));
+    out[threadIdx.x] = static_cast<T>(total == 0 ? 0 : sum / total);
+  }
+  if (p.lse && threadIdx.x == 0) p.lse[p.FirstStatistic(sequence, head) + row] = top + logf(total);
+}
+
+}  // namespace
+}  // namespace attention
+
+cudaError_t LaunchAttentionForward(const AttentionArgs& args, cudaStream_t stream) {
+  using namespace attention;
+  return DispatchMma(args, [&]<typename Mma>() {
+    const cudaError_t error = LaunchSweep<ForwardPass<Mma>>(args, stream);
+    if (error || args.splits == 1) return error;
+    const Grid grid{int64_t{args.batch} * args.kv_heads * args.rows(), 32 * kMergeWarps};
+    return Launch(MergeKernel<typename Mma::T>, grid, stream, Problem(args));
+  });
+}
+
+}  // namespace jax_ops

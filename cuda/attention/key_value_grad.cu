@@ -1,0 +1,79 @@
+// dV = P^T dOut,  dK = scale * dS^T Q, summed over the query heads of each group.
+//
+// A warp owns 16 keys and streams query rows (sweep.cuh), so its scores are transposed. For a
+// narrow window it reads Q, K, V and dOut once each, and writes dK and dV.
+
+#include "attention/backward.h"
+#include "attention/sweep.cuh"
+
+namespace jax_ops::attention {
+namespace {
+
+template <typename WarpMma>
+struct KeyValueGradPass : ColumnSlices<WarpMma, WarpMma::kExact ? 64 : 128> {
+  using Mma = WarpMma;
+  using T = typename Mma::T;
+  static constexpr Side kOwn = Side::kKeys;
+  static constexpr int kOwnArrays = 2;
+  static constexpr int kChunkGroups = Mma::kExact || Mma::kWidth > 64 ? 1 : Mma::kIsFloat ? 2 : 3;
+  static constexpr int kMinBlocks = 1;
+
+  typename Mma::OwnRows key, value;
+  typename KeyValueGradPass::Sums key_grad, value_grad;
+
+  __device__ static void Prefetch(const Problem& p, const Place& place, char* own) {
+    LoadOwn<Mma, kOwn>(p, p.key, place, own);
+    LoadOwn<Mma, kOwn>(p, p.value, place, own + Mma::kGroupBytes);
+  }
+
+  __device__ void Begin(const Problem& p, const Place& place, const char* own) {
+    key.Load(own);
+    value.Load(own + Mma::kGroupBytes);
+    key_grad.Clear();
+    value_grad.Clear();
+    this->TakeSlice(p, place);
+  }
+
+  template <int kGroups>
+  __device__ void Visit(const SweepParams& params, const Chunk<Mma, kOwn, kGroups>& chunk,
+                        const Mask<kOwn>& mask) {
+    Scores s[kGroups], grad[kGroups];
+    Mma::RowProducts(s, key, chunk.ring, chunk.slots);
+    Mma::RowProducts(grad, value, chunk.ring + Slot<Mma>::kSecondArray, chunk.slots);
+    const auto statistic = [&](int array, int g, int j, int i) {
+      const char* pair = chunk.ring + chunk.slots[g] + array + 32 * j + LaneIndex() % 4 * 8;
+      return Vector<float, 2>::Load(pair)[i % 2];
+    };
+    SoftmaxBackward<Mma::kExact>(
+        params.logits, s, grad, [&](int g) { chunk.Hide(params.problem, mask, g, s[g]); },
+        [&](int g, int j, int i) { return BackwardShift(statistic(Slot<Mma>::kLse, g, j, i)); },
+        [&](int g, int j, int i) { return statistic(Slot<Mma>::kDelta, g, j, i); });
+#pragma unroll
+    for (int g = 0; g < kGroups; ++g) {
+      const char* queries = this->Columns(chunk.ring + chunk.slots[g]);
+      value_grad.Add(s[g], queries + Slot<Mma>::kSecondArray);
+      key_grad.Add(grad[g], queries);
+    }
+  }
+
+  __device__ void End(const SweepParams& params, const Place& place) const {
+    const Problem& p = params.problem;
+    if (p.key_grad.data) {
+      HeadRows<kOwn>(p, p.key_grad, place.sequence, place.head)
+          .Store<T>(key_grad, place.first, {p.scale, p.scale}, this->first_column);
+    }
+    if (p.value_grad.data) {
+      HeadRows<kOwn>(p, p.value_grad, place.sequence, place.head)
+          .Store<T>(value_grad, place.first, {1, 1}, this->first_column);
+    }
+  }
+};
+
+}  // namespace
+
+cudaError_t LaunchKeyValueGrad(const AttentionArgs& args, cudaStream_t stream) {
+  return DispatchMma(
+      args, [&]<typename Mma>() { return LaunchSweep<KeyValueGradPass<Mma>>(args, stream); });
+}
+
+}  // namespace jax_ops::attention

@@ -1,0 +1,115 @@
+// From raw scores to probabilities, and back to the gradient of the scores.
+#pragma once
+
+#include "attention/window.cuh"
+#include "common/math.cuh"
+
+namespace jax_ops::attention {
+
+template <int kGroups, typename Visit>
+__device__ __forceinline__ void ForEachScore(Visit visit) {
+#pragma unroll
+  for (int g = 0; g < kGroups; ++g) {
+#pragma unroll
+    for (int j = 0; j < 2; ++j) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) visit(g, j, i);
+    }
+  }
+}
+
+// The logit in base 2 is `factor` times the score, after Transform. The factor is positive, so
+// that it can wait until the multiply-add before the exponential: most calls need no transform.
+struct Logits {
+  float factor, inner;
+  bool capped, transformed;
+
+  explicit Logits(const AttentionArgs& args)
+      : capped(args.soft_cap > 0), transformed(capped || args.scale < 1e-30f) {
+    factor = kLog2E * (capped ? args.soft_cap : transformed ? 1 : args.scale);
+    inner = capped ? args.scale / args.soft_cap : args.scale;
+  }
+
+  template <bool kExact, int kGroups>
+  __device__ void Transform(Scores (&s)[kGroups]) const {
+    if (!transformed) return;
+    ForEachScore<kGroups>([&](int g, int j, int i) { s[g][j][i] *= inner; });
+    if (!capped) return;
+    ForEachScore<kGroups>([&](int g, int j, int i) {
+      s[g][j][i] = kExact ? tanhf(s[g][j][i]) : FastTanh(s[g][j][i]);
+    });
+  }
+};
+
+// The running maximum and sum of a lane's two rows.
+struct OnlineSoftmax {
+  float maximum[2];  // In base 2.
+  float sum[2];      // Of this lane's columns only, until Finish.
+
+  __device__ void Reset() {
+    maximum[0] = maximum[1] = -kInfinity<float>;
+    sum[0] = sum[1] = 0;
+  }
+
+  // Turns masked scores into weights, and gives what each row's earlier weights must shrink by.
+  template <int kGroups>
+  __device__ void Update(Scores (&s)[kGroups], float factor, float (&shrink)[2]) {
+    float largest[2] = {-kInfinity<float>, -kInfinity<float>}, shift[2];
+    ForEachScore<kGroups>(
+        [&](int g, int j, int i) { largest[i / 2] = fmaxf(largest[i / 2], s[g][j][i]); });
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float next = fmaxf(maximum[half], LaneMax(largest[half], 4) * factor);
+      shift[half] = next == -kInfinity<float> ? 0 : next;
+      shrink[half] = Exp2(maximum[half] - shift[half]);
+      maximum[half] = next;
+      sum[half] *= shrink[half];
+    }
+    ForEachScore<kGroups>([&](int g, int j, int i) {
+      s[g][j][i] = Exp2(fmaf(s[g][j][i], factor, -shift[i / 2]));
+      sum[i / 2] += s[g][j][i];
+    });
+  }
+
+  struct Row {
+    float normalizer, lse;
+  };
+
+  // `sink` joins the denominator; -inf stands for none.
+  __device__ Row Finish(int half, float sink) const {
+    sink *= static_cast<float>(kLog2E);
+    const float top = fmaxf(maximum[half], sink), shift = top == -kInfinity<float> ? 0 : top;
+    const float shrink = Exp2(maximum[half] - shift);
+    const float total = LaneSum(sum[half], 4) * shrink + Exp2(sink - shift);
+    return {total == 0 ? 0 : shrink * Reciprocal(total),
+            (shift + log2f(total)) * static_cast<float>(kLn2)};
+  }
+};
+
+// The lse in base 2, as the backward subtracts it. A row that sees nothing has only hidden scores,
+// and any finite value gives them the probability 0.
+__device__ inline float BackwardShift(float lse) {
+  return fmaxf(lse * static_cast<float>(kLog2E), std::numeric_limits<float>::lowest());
+}
+
+// Turns raw scores `s` into probabilities, and the probabilities' gradients `grad` into those of
+// the scaled scores. `hide(g)` masks s[g] with -inf; `shift` and `delta` take (g, j, i).
+template <bool kExact, int kGroups, typename Hide, typename Shift, typename Delta>
+__device__ __forceinline__ void SoftmaxBackward(const Logits& logits, Scores (&s)[kGroups],
+                                                Scores (&grad)[kGroups], Hide hide, Shift shift,
+                                                Delta delta) {
+  logits.Transform<kExact>(s);
+  ForEachScore<kGroups>([&](int g, int j, int i) { grad[g][j][i] -= delta(g, j, i); });
+  if (logits.capped) {
+    ForEachScore<kGroups>(
+        [&](int g, int j, int i) { grad[g][j][i] *= fmaf(-s[g][j][i], s[g][j][i], 1); });
+  }
+#pragma unroll
+  for (int g = 0; g < kGroups; ++g) hide(g);
+  ForEachScore<kGroups>([&](int g, int j, int i) {
+    s[g][j][i] = Exp2(fmaf(s[g][j][i], logits.factor, -shift(g, j, i)));
+    grad[g][j][i] *= s[g][j][i];
+  });
+}
+
+}  // namespace jax_ops::attention

@@ -1,0 +1,300 @@
+// The traversal that the three portable kernels share.
+//
+// A block owns a run of consecutive tiles of one head, 16 rows (or keys) to a warp, and streams the
+// other side through a ring in shared memory, one step ahead of the products. Where the ring holds
+// a tile's whole window, the next tile loads only what is new, so that every byte is read once.
+// A warp multiplies only the groups of 16 that its own window touches.
+#pragma once
+
+#include "attention/head_rows.cuh"
+#include "attention/softmax.cuh"
+#include "attention/sweep_plan.h"
+#include "attention/warp_mma.cuh"
+#include "common/launch.cuh"
+
+namespace jax_ops::attention {
+
+struct SweepParams {
+  Problem problem;
+  Logits logits;
+  SweepPlan plan;
+};
+
+// Where a warp is.
+struct Place {
+  int sequence, head, slice;
+  int first;  // Its first own index.
+};
+
+// Where a row's sums do not fit in registers, several blocks take kColumns of them each.
+template <typename Mma, int kMostColumns>
+struct ColumnSlices {
+  static constexpr int kColumns = Mma::kWidth < kMostColumns ? Mma::kWidth : kMostColumns;
+  static constexpr int kSlices = Mma::kWidth / kColumns;
+  using Sums = typename Mma::template Sums<kColumns>;
+
+  int first_column;
+
+  __device__ void TakeSlice(const Problem& p, const Place& place) {
+    first_column = kSlices > 1 ? place.slice / p.splits * kColumns : 0;
+  }
+  __device__ const char* Columns(const char* group) const {
+    return group + first_column * sizeof(typename Mma::T);
+  }
+};
+
+// A slot of the ring holds one streamed group: two arrays of 16 rows, then three of 16 scalars.
+template <typename Mma>
+struct Slot {
+  static constexpr int kSecondArray = Mma::kGroupBytes;
+  static constexpr int kIds = 2 * Mma::kGroupBytes;
+  static constexpr int kLse = kIds + 64, kDelta = kLse + 64;
+  static constexpr int kBytes = kDelta + 64;
+};
+
+// The kGroups consecutive streamed groups that a warp multiplies at once.
+template <typename Mma, Side kOwn, int kGroups>
+struct Chunk {
+  const char* ring;
+  int slots[kGroups];  // Byte offsets in the ring.
+  int first;           // The first streamed index.
+
+  __device__ void Hide(const Problem& p, const Mask<kOwn>& mask, int g, Scores& scores) const {
+    const auto* ids = reinterpret_cast<const int32_t*>(ring + slots[g] + Slot<Mma>::kIds);
+    mask.Apply(p, scores, first + 16 * g, ids, -kInfinity<float>);
+  }
+};
+
+// The part of a tile's window that is multiplied between two barriers. Positions are in groups.
+template <Side kOwn>
+struct Step {
+  int sequence, first;  // The tile.
+  Band<kOwn> band;
+  int begin = 0, end = 0, window_end;
+  int slot = 0;    // Where `begin` is in the ring.
+  int load_begin;  // Groups before this are in the ring already.
+
+  __device__ bool EndsTile() const { return end == window_end; }
+
+  __device__ int SlotOf(const SweepPlan& plan, int group) const {
+    const int unwrapped = slot + group - begin;
+    return unwrapped < plan.ring_groups ? unwrapped : unwrapped - plan.ring_groups;
+  }
+
+  __device__ void EnterTile(const SweepParams& params, int slice) {
+    const Problem& p = params.problem;
+    const Range window = band.Union(p, first, 16 * params.plan.warps);
+    begin = window.begin / 16;
+    window_end = window.begin < window.end ? CeilDiv(window.end, 16) : begin;
+    if (p.splits > 1) {
+      const int share = CeilDiv(window_end - begin, p.splits);
+      begin = min(begin + slice % p.splits * share, window_end);
+      window_end = min(begin + share, window_end);
+    }
+  }
+
+  // Takes as much of the window as fits in the ring beside `previous`, which is still being read.
+  __device__ void FitAfter(const SweepPlan& plan, const Step& previous) {
+    const bool overlaps =
+        sequence == previous.sequence && previous.begin <= begin && begin <= previous.end;
+    load_begin = overlaps ? previous.end : begin;
+    slot = previous.SlotOf(plan, overlaps ? begin : previous.end);
+    const int free = plan.ring_groups - (previous.end - previous.begin);
+    end = min(window_end, min(begin + plan.step_groups, load_begin + free));
+  }
+
+  __device__ Step Next(const SweepParams& params, int slice) const {
+    Step next = *this;
+    next.begin = end;
+    if (EndsTile()) {
+      next.first += 16 * params.plan.warps;
+      if (next.first >= params.problem.template Count<kOwn>()) {
+        next.first = 0;
+        next.band = Band<kOwn>(params.problem, ++next.sequence);
+      }
+      next.EnterTile(params, slice);
+    }
+    next.FitAfter(params.plan, *this);
+    return next;
+  }
+};
+
+// Starts to copy the step's new groups into the ring. The whole block takes part.
+template <typename Mma, Side kOwn>
+__device__ void LoadStream(const SweepParams& params, const Step<kOwn>& step, int head,
+                           char* ring) {
+  constexpr Side kSide = Other(kOwn);
+  const Problem& p = params.problem;
+  const auto slot_of = [&](int index) {
+    return ptx::ToShared(ring) + step.SlotOf(params.plan, index >> 4) * Slot<Mma>::kBytes;
+  };
+  const HeadRows<kSide> first(p, kSide == Side::kKeys ? p.key : p.query, step.sequence, head);
+  const HeadRows<kSide> second(p, kSide == Side::kKeys ? p.value : p.out_grad, step.sequence, head);
+  // A warp takes a whole group, so that the rows' places in the slot are constants.
+#pragma unroll 1
+  for (int group = step.load_begin + WarpIndex(); group < step.end; group += params.plan.warps) {
+    const int lane_row = LaneIndex() / kCopyLanes<Mma>;
+    const ptx::SharedAddress slot = slot_of(16 * group) + lane_row * Mma::kRowBytes;
+#pragma unroll 4
+    for (int row = 0; row < 16; row += kWarpSize / kCopyLanes<Mma>) {
+      const int index = 16 * group + lane_row + row;
+      first.template Copy<Mma>(index, slot + row * Mma::kRowBytes);
+      second.template Copy<Mma>(index, slot + row * Mma::kRowBytes + Slot<Mma>::kSecondArray);
+    }
+  }
+
+  if (kSide == Side::kKeys && !p.query_ids) return;
+  for (int index = 16 * step.load_begin + threadIdx.x; index < 16 * step.end; index += blockDim.x) {
+    const ptx::SharedAddress scalar = slot_of(index) + (index & 15) * 4;
+    const bool exists = index < p.Count<kSide>();
+    if (p.query_ids) {
+      const int32_t* id = p.Ids<kSide>(step.sequence) + p.Locate<kSide>(index).quotient;
+      ptx::CopyAsync<4>(scalar + Slot<Mma>::kIds, id, exists);
+    }
+    if constexpr (kSide == Side::kQueries) {
+      const int64_t row = p.FirstStatistic(step.sequence, head) + index;
+      ptx::CopyAsync<4>(scalar + Slot<Mma>::kLse, p.lse + row, exists);
+      ptx::CopyAsync<4>(scalar + Slot<Mma>::kDelta, p.delta + row, exists);
+    }
+  }
+}
+
+// Starts to copy a warp's own 16 rows of one array.
+template <typename Mma, Side kOwn>
+__device__ void LoadOwn(const Problem& p, const HeadArray& array, const Place& place, char* group) {
+  if (place.first >= p.Count<kOwn>()) return;
+  const HeadRows<kOwn> rows(p, array, place.sequence, place.head);
+#pragma unroll 4
+  for (int done = 0; done < 16; done += kWarpSize / kCopyLanes<Mma>) {
+    const int row = done + LaneIndex() / kCopyLanes<Mma>;
+    rows.template Copy<Mma>(place.first + row, ptx::ToShared(group) + row * Mma::kRowBytes);
+  }
+}
+
+template <int kGroups, typename Pass, Side kOwn>
+__device__ __forceinline__ void VisitChunk(const SweepParams& params, const Step<kOwn>& step,
+                                           const char* ring, int group, const Mask<kOwn>& mask,
+                                           Pass& pass) {
+  using Mma = typename Pass::Mma;
+  Chunk<Mma, kOwn, kGroups> chunk{.ring = ring, .first = 16 * group};
+#pragma unroll
+  for (int g = 0; g < kGroups; ++g) {
+    chunk.slots[g] = step.SlotOf(params.plan, group + g) * Slot<Mma>::kBytes;
+  }
+  pass.Visit(params, chunk, mask);
+}
+
+// A Pass holds a warp's registers for one tile, and has:
+//   Mma, kOwn, kOwnArrays, kChunkGroups, kMinBlocks, and ColumnSlices as its base
+//   Prefetch(problem, place, own): starts to copy the warp's own rows to shared memory at `own`
+//   Begin(problem, place, own), then Visit(params, chunk, mask) for each chunk, then End(...)
+template <typename Pass>
+__global__ void __launch_bounds__(32 * kSweepWarps, Pass::kMinBlocks)
+    SweepKernel(const __grid_constant__ SweepParams params) {
+  using Mma = typename Pass::Mma;
+  constexpr Side kOwn = Pass::kOwn;
+  constexpr int kOwnBytes = Pass::kOwnArrays * Mma::kGroupBytes;
+  const Problem& p = params.problem;
+  const SweepPlan& plan = params.plan;
+  // Through a shuffle, so that the compiler knows that the whole warp branches alike.
+  const int warp = __shfl_sync(kAllLanes, WarpIndex(), 0);
+  char* const own = DynamicSharedMemory() + warp * kOwnBytes;
+  char* const ring = DynamicSharedMemory() + plan.warps * kOwnBytes;
+
+  // Heads vary fastest: blocks that run together then read neighbouring bytes. Under a causal
+  // mask the last queries have the most work, so they go first.
+  const int head = blockIdx.x % p.kv_heads, slice = blockIdx.x / p.kv_heads % plan.slices;
+  int team = blockIdx.x / p.kv_heads / plan.slices;
+  if (kOwn == Side::kQueries) team = plan.teams - 1 - team;
+  const int64_t tiles = p.batch * plan.tiles_per_sequence;
+  const int first_tile = team * tiles / plan.teams;
+  int tiles_left = (team + 1) * tiles / plan.teams - first_tile;
+  const auto place_of = [&](const Step<kOwn>& step) {
+    return Place{step.sequence, head, slice, step.first + 16 * warp};
+  };
+
+  Step<kOwn> step{.sequence = -1};
+  {
+    const Step<kOwn> nothing = step;
+    step.sequence = first_tile / plan.tiles_per_sequence;
+    step.first = first_tile % plan.tiles_per_sequence * 16 * plan.warps;
+    step.band = Band<kOwn>(p, step.sequence);
+    step.EnterTile(params, slice);
+    step.FitAfter(plan, nothing);
+  }
+  Pass::Prefetch(p, place_of(step), own);
+  LoadStream<Mma>(params, step, head, ring);
+
+  for (; tiles_left > 0; --tiles_left) {
+    const Place place = place_of(step);
+    const bool has_rows = place.first < p.Count<kOwn>();
+    const Mask<kOwn> mask(p, step.band, place.sequence, place.first);
+    const Range window = step.band.Union(p, place.first, 16);
+    const int window_end = has_rows && window.begin < window.end ? CeilDiv(window.end, 16) : 0;
+    const auto prefetch_next_tile = [&] {
+      if (tiles_left == 1) return;
+      Place next = place;
+      next.first += 16 * plan.warps;
+      if (next.first - 16 * warp >= p.Count<kOwn>())
+        next = {place.sequence + 1, head, slice, 16 * warp};
+      __syncwarp();  // Every lane has read the own rows that these replace.
+      Pass::Prefetch(p, next, own);
+    };
+
+    Pass pass;
+    for (bool starts_tile = true, ends_tile = false; !ends_tile; starts_tile = false) {
+      ptx::CommitCopies();
+      ptx::WaitForCopies();
+      __syncthreads();  // This step's groups have landed, and the last step's have been read.
+      ends_tile = step.EndsTile();
+      Step<kOwn> next = step;
+      if (!ends_tile || tiles_left > 1) {
+        next = step.Next(params, slice);
+        LoadStream<Mma>(params, next, head, ring);
+      }
+      if (starts_tile) {
+        if (has_rows) pass.Begin(p, place, own);
+        if (Mma::kResident) prefetch_next_tile();
+      }
+
+      int group = max(window.begin / 16, step.begin);
+      const int end = min(window_end, step.end);
+      for (; group + Pass::kChunkGroups <= end; group += Pass::kChunkGroups) {
+        VisitChunk<Pass::kChunkGroups>(params, step, ring, group, mask, pass);
+      }
+      if constexpr (Pass::kChunkGroups > 1) {
+#pragma unroll 1
+        for (; group < end; ++group) VisitChunk<1>(params, step, ring, group, mask, pass);
+      }
+      step = next;
+    }
+    if (!Mma::kResident) prefetch_next_tile();
+    if (has_rows) pass.End(params, place);
+  }
+}
+
+template <typename Pass>
+cudaError_t LaunchSweep(const AttentionArgs& args, cudaStream_t stream) {
+  using Mma = typename Pass::Mma;
+  constexpr Side kOwn = Pass::kOwn;
+  const Problem p(args);
+  SweepPlan plan = PlanSweep(
+      args,
+      {p.Count<kOwn>(), p.Count<Other(kOwn)>(), p.PerToken<kOwn>(), p.PerToken<Other(kOwn)>(),
+       Pass::kOwnArrays * Mma::kGroupBytes, Slot<Mma>::kBytes, Pass::kChunkGroups},
+      CurrentDevice());
+  const int slices = Pass::kSlices * p.splits;
+  const int threads = kWarpSize * plan.warps;
+  const int64_t team_size = int64_t{p.kv_heads} * slices;
+  plan.slices = slices;
+  plan.teams = p.batch * plan.tiles_per_sequence;
+  if (plan.keeps_window) {
+    const int resident = ResidentBlocks(SweepKernel<Pass>, threads, plan.shared_bytes);
+    // Filling the ring at the start of a run costs about one more tile.
+    plan.teams = CountRuns(plan.teams, team_size, resident, 1, INT_MAX);
+  }
+  return Launch(SweepKernel<Pass>, {plan.teams * team_size, threads, plan.shared_bytes}, stream,
+                SweepParams{p, Logits(args), plan});
+}
+
+}  // namespace jax_ops::attention

@@ -1,0 +1,66 @@
+// How the portable kernels divide a problem among blocks and lay out shared memory.
+#pragma once
+
+#include <algorithm>
+
+#include "attention/api.h"
+#include "common/grid.h"
+
+namespace jax_ops::attention {
+
+inline constexpr int kSweepWarps = 4;
+
+// What a kernel needs, in groups of 16 rows or keys.
+struct SweepNeeds {
+  int own_count, stream_count;  // Rows or keys in a sequence.
+  int own_per_token, stream_per_token;
+  int own_group_bytes, stream_group_bytes;
+  int chunk_groups;  // What a warp multiplies at once.
+};
+
+struct SweepPlan {
+  int warps;
+  int ring_groups;
+  int step_groups;    // The most that one step uses of the ring.
+  bool keeps_window;  // The ring holds a tile's whole window, and most of it serves the next tile.
+  size_t shared_bytes;
+  int tiles_per_sequence;
+  int teams;   // A team has a block for each head and slice, and owns a run of consecutive tiles.
+  int slices;  // Blocks that share one tile; the kernel says how.
+};
+
+inline SweepPlan PlanSweep(const AttentionArgs& args, const SweepNeeds& needs,
+                           const Device& device) {
+  const auto bytes = [&](int warps, int64_t ring_groups) -> size_t {
+    return warps * needs.own_group_bytes + ring_groups * needs.stream_group_bytes;
+  };
+  const auto make = [&](int warps, int ring_groups, int step_groups, bool keeps_window) {
+    return SweepPlan{warps, ring_groups, step_groups, keeps_window, bytes(warps, ring_groups),
+                     CeilDiv(needs.own_count, 16 * warps)};
+  };
+  const auto groups = [&](int64_t tokens) {
+    return CeilDiv(std::min<int64_t>(tokens, needs.stream_count) * needs.stream_per_token, 16);
+  };
+
+  const int tile_tokens = CeilDiv(16 * kSweepWarps, needs.own_per_token);
+  const bool on_group_edges = !args.query_offset.data && 16 * kSweepWarps % needs.own_per_token == 0 &&
+                              tile_tokens * needs.stream_per_token % 16 == 0;
+  const int64_t advance = groups(tile_tokens);
+  const int64_t window = advance + groups(args.left) + groups(args.right) + !on_group_edges;
+  if (needs.own_count > 16 * kSweepWarps && 1 &&
+      bytes(kSweepWarps, window + advance) <= device.shared_bytes_per_block) {
+    return make(kSweepWarps, window + advance, window, true);
+  }
+
+  // Otherwise the ring is a double buffer. Leave room for a second block where that is possible.
+  for (const size_t budget : {device.shared_bytes_per_block / 2, device.shared_bytes_per_block}) {
+    for (const int step : {2 * needs.chunk_groups, needs.chunk_groups}) {
+      if (bytes(kSweepWarps, 2 * step) <= budget) return make(kSweepWarps, 2 * step, step, false);
+    }
+  }
+  int warps = kSweepWarps;
+  while (warps > 1 && bytes(warps, 2) > device.shared_bytes_per_block) --warps;
+  return make(warps, 2, 1, false);
+}
+
+}  // namespace jax_ops::attention

@@ -1,0 +1,158 @@
+"""Attention's operands, with query heads grouped: `[..., T, K, G, H]` beside `[..., S, K, H]`."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_ops._arguments import common
+
+UNBOUNDED = 2**40
+"""A side of the window that no int32 offset can bring into play."""
+
+Window = tuple[int | None, int | None]
+Operands = dict[str, jax.Array]
+
+
+class Options(NamedTuple):
+    left: int
+    right: int
+    scale: float
+    soft_cap: float
+    full_precision: bool
+    return_residual: bool
+    implementation: common.Implementation
+
+
+def parse(
+    query: Any, key: Any, value: Any, query_offset: Any, **rest: Any
+) -> tuple[Options, Operands]:
+    named = {"query": query, "key": key, "value": value}
+    q, k, v = common.promote(*(common.float_array(name, x) for name, x in named.items()))
+    for name, x in zip(named, (q, k, v), strict=True):
+        if x.ndim < 3 or x.shape[-1] == 0:
+            raise ValueError(
+                f"{name} must be [..., tokens, heads, head size] with a head size of at least 1, "
+                f"got shape {x.shape}"
+            )
+    (queries, heads, size), (keys, kv_heads, key_size) = q.shape[-3:], k.shape[-3:]
+    if key_size != size:
+        raise ValueError(f"key must have the head size of query, {size}, got {key_size}")
+    if v.shape[-3:-1] != (keys, kv_heads):
+        raise ValueError(
+            f"value must have the tokens and heads of key, {(keys, kv_heads)}, got {v.shape[-3:-1]}"
+        )
+    group = heads // kv_heads if kv_heads else 1
+    if group * kv_heads != heads:
+        raise ValueError(
+            f"The heads of query must be a multiple of the {kv_heads} heads of key, got {heads}"
+        )
+    batch = common.broadcast_shapes(query=q.shape[:-3], key=k.shape[:-3], value=v.shape[:-3])
+    q, k, v = (jnp.broadcast_to(x, batch + x.shape[-3:]) for x in (q, k, v))
+    operands = {"query": q.reshape(*batch, queries, kv_heads, group, size), "key": k, "value": v}
+    if query_offset is not None:
+        offset = common.index_array("query_offset", query_offset)
+        operands["query_offset"] = common.broadcast_to("query_offset", offset, batch)
+    elif queries != keys:
+        raise ValueError(
+            f"query_offset is required with {queries} queries and {keys} keys: pass 0 to align the "
+            f"first query with the first key, or {keys - queries} to align the last with the last"
+        )
+    return _parse_rest(operands, batch, queries, keys, (kv_heads, group), size, **rest)
+
+
+def parse_packed(qkv: Any, **rest: Any) -> tuple[Options, Operands]:
+    x = common.float_array("qkv", qkv)
+    if x.ndim < 4 or x.shape[-3] != 3 or x.shape[-1] == 0:
+        raise ValueError(f"qkv must be [..., tokens, 3, heads, head size], got shape {x.shape}")
+    *batch, tokens, _, heads, size = x.shape
+    return _parse_rest({"qkv": x}, tuple(batch), tokens, tokens, (heads, 1), size, **rest)
+
+
+def ungroup(options: Options, out: jax.Array, lse: jax.Array | None) -> Any:
+    """The public result, from `out [..., T, K, G, Hv]` and `lse [..., K, T, G]`."""
+    *rows, kv_heads, group, size = out.shape
+    out = out.reshape(*rows, kv_heads * group, size)
+    if lse is None or not options.return_residual:
+        return out
+    return out, lse.swapaxes(-2, -3).reshape(*rows, kv_heads * group)
+
+
+def _parse_rest(
+    operands: Operands,
+    batch: tuple[int, ...],
+    queries: int,
+    keys: int,
+    heads: tuple[int, int],
+    size: int,
+    *,
+    window: Any,
+    scale: Any,
+    logits_soft_cap: Any,
+    sinks: Any,
+    segment_ids: Any,
+    return_residual: Any,
+    precision: Any,
+    implementation: Any,
+) -> tuple[Options, Operands]:
+    if sinks is not None:
+        sinks = common.float_array("sinks", sinks)
+        if sinks.shape != (heads[0] * heads[1],):
+            raise ValueError(
+                f"sinks must have one logit for each of the {heads[0] * heads[1]} query heads, "
+                f"got shape {sinks.shape}"
+            )
+        sinks = sinks.astype(common.sum_type(next(iter(operands.values())))).reshape(heads)
+        operands["sinks"] = jnp.broadcast_to(sinks, batch + heads)
+    if segment_ids is not None:
+        operands |= _parse_segment_ids(segment_ids, batch, queries, keys)
+    options = Options(
+        *_parse_window(window),
+        size**-0.5 if scale is None else common.real("scale", scale),
+        common.soft_cap("logits_soft_cap", logits_soft_cap),
+        common.wants_full_precision(precision),
+        common.flag("return_residual", return_residual),
+        common.implementation(implementation),
+    )
+    return options, operands
+
+
+def _parse_window(window: Any) -> tuple[int, int]:
+    if hasattr(window, "__index__") and jnp.ndim(window) == 0:
+        w = int(window)
+        raise TypeError(
+            f"window must be a pair (left, right), got {w}, which libraries read in three ways. "
+            f"Pass ({w - 1}, 0) for {w} keys with the query's own (Hugging Face's sliding_window), "
+            f"({w}, 0) for {w} earlier keys and the query's own, or ({w}, {w}) for {w} on each side."
+        )
+    if isinstance(window, str) or not hasattr(window, "__len__") or len(window) != 2:
+        raise TypeError(f"window must be a pair (left, right) of integers or None, got {window!r}")
+    left, right = (
+        UNBOUNDED
+        if side is None
+        else min(common.integer("each side of window", side, 0), UNBOUNDED)
+        for side in window
+    )
+    return left, right
+
+
+def _parse_segment_ids(ids: Any, batch: tuple[int, ...], queries: int, keys: int) -> Operands:
+    # A list of two rows of numbers is a batch of two, unless there is no batch for it to be.
+    is_pair = (
+        isinstance(ids, tuple | list)
+        and len(ids) == 2
+        and jnp.ndim(common.array("segment_ids", ids[0])) > 0
+        and (isinstance(ids, tuple) or hasattr(ids[0], "dtype") or batch[-1:] != (2,))
+    )
+    if not is_pair and queries != keys:
+        raise ValueError(
+            f"segment_ids must be a pair (query_ids, key_ids) with {queries} queries and {keys} keys"
+        )
+    parsed = {}
+    sides = ids if is_pair else (ids, ids)
+    for name, side, length in zip(("query_ids", "key_ids"), sides, (queries, keys), strict=True):
+        x = common.index_array("segment_ids", side)
+        if x.shape[-1:] != (length,):
+            raise ValueError(f"segment_ids must be [..., {length}] for its {name}, got {x.shape}")
+        parsed[name] = common.broadcast_to("segment_ids", x, (*batch, length))
+    return parsed

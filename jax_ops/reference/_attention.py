@@ -1,0 +1,150 @@
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jax_ops._arguments.attention import Operands, Options, Window, parse, parse_packed, ungroup
+from jax_ops._arguments.common import sum_type
+
+_LEAST_BLOCK = 64
+
+
+def sliding_window_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    window: Window = (128, 0),
+    scale: float | None = None,
+    logits_soft_cap: float | None = None,
+    sinks: ArrayLike | None = None,
+    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    query_offset: ArrayLike | None = None,
+    return_residual: bool = False,
+    precision: jax.lax.PrecisionLike = None,
+) -> Any:
+    """`jax_ops.sliding_window_attention` in plain `jax.numpy`."""
+    return compute(*parse(**locals(), implementation="xla"))
+
+
+def packed_sliding_window_attention(
+    qkv: ArrayLike,
+    *,
+    window: Window = (128, 0),
+    scale: float | None = None,
+    logits_soft_cap: float | None = None,
+    sinks: ArrayLike | None = None,
+    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    return_residual: bool = False,
+    precision: jax.lax.PrecisionLike = None,
+) -> Any:
+    """`jax_ops.packed_sliding_window_attention` in plain `jax.numpy`."""
+    return compute(*parse_packed(**locals(), implementation="xla"))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def compute(options: Options, operands: Operands) -> Any:
+    attend: Any = lambda arrays: attend_sequence(options, **arrays)  # noqa: E731
+    for _ in range(operands["qkv" if "qkv" in operands else "query"].ndim - 4):
+        attend = jax.vmap(attend)
+    return ungroup(options, *attend(operands))
+
+
+def attend_sequence(
+    options: Options, qkv: jax.Array | None = None, **operands: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """One sequence's `out [T, K, G, Hv]` and `lse [K, T, G]`."""
+    if qkv is not None:
+        operands |= {"query": qkv[:, 0, :, None], "key": qkv[:, 1], "value": qkv[:, 2]}
+    return _attend_in_blocks(options, **operands)
+
+
+def _attend_in_blocks(
+    options: Options,
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    sinks: jax.Array | None = None,
+    query_ids: jax.Array | None = None,
+    key_ids: jax.Array | None = None,
+    query_offset: jax.Array | int = 0,
+) -> tuple[jax.Array, jax.Array]:
+    """Gives each block of queries only the keys near it, so that memory is linear in the length."""
+    queries, keys = query.shape[0], key.shape[0]
+    lower = _shifted(query_offset, -options.left, queries, keys)
+    upper = _shifted(query_offset, options.right, queries, keys)
+    reach = options.left + options.right
+    block = max(1, min(queries, max(_LEAST_BLOCK, -(-reach // 2))))
+    if block + reach >= keys:
+        block = max(1, queries)
+    blocks = max(1, -(-queries // block))
+
+    def query_blocks(x: jax.Array) -> jax.Array:
+        padding = [(0, blocks * block - queries)] + [(0, 0)] * (x.ndim - 1)
+        return jnp.pad(x, padding).reshape(blocks, block, *x.shape[1:])
+
+    def key_blocks(x: jax.Array) -> jax.Array:
+        if block + reach >= keys:
+            return x[None]
+        extra = -(-reach // block) if blocks > 1 else 0
+        positions = lower + jnp.arange((blocks + extra) * block if blocks > 1 else block + reach)
+        near = x.at[positions].get(
+            mode="fill", fill_value=0, unique_indices=True, wrap_negative_indices=False
+        )
+        near = near.reshape(blocks + extra, len(positions) // (blocks + extra), *x.shape[1:])
+        return jnp.concatenate([near[i : i + blocks] for i in range(extra + 1)], axis=1)
+
+    position = query_blocks(jnp.arange(queries))[:, :, None]
+    key_position = key_blocks(jnp.arange(1, keys + 1))[:, None, :] - 1  # -1 where there is no key.
+    distance = key_position - position
+    visible = (key_position >= 0) & (lower <= distance) & (distance <= upper)
+    if query_ids is not None and key_ids is not None:
+        ids = query_blocks(query_ids)[:, :, None]
+        visible &= (ids >= 0) & (ids == key_blocks(key_ids)[:, None, :])
+
+    out, lse = _attend(
+        options, query_blocks(query), key_blocks(key), key_blocks(value), visible, sinks
+    )
+    out = out.reshape(blocks * block, *out.shape[2:])[:queries]
+    return out, lse.reshape(blocks * block, *lse.shape[2:])[:queries].swapaxes(0, 1)
+
+
+def _shifted(offset: jax.Array | int, shift: int, queries: int, keys: int) -> jax.Array | int:
+    """`offset + shift`, clamped where no key is in reach so that int32 cannot overflow."""
+    limits = np.iinfo(np.int32)
+    least, most = -queries - keys, keys
+    if least - shift > limits.max or most - shift < limits.min:
+        return least if shift < 0 else most
+    clamped = jnp.clip(offset, max(least - shift, limits.min), min(most - shift, limits.max))
+    return clamped + np.int64(shift).astype(np.int32)  # The sum fits, even if a term wraps.
+
+
+def _attend(
+    options: Options,
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    visible: jax.Array,
+    sinks: jax.Array | None,
+) -> tuple[jax.Array, jax.Array]:
+    product = functools.partial(
+        jnp.einsum,
+        precision="highest" if options.full_precision else "default",
+        preferred_element_type=sum_type(query),
+    )
+    scores = product("btkgh,bskh->bktgs", query, key) * options.scale
+    if options.soft_cap:
+        scores = options.soft_cap * jnp.tanh(scores / options.soft_cap)
+    scores = jnp.where(visible[:, None, :, None, :], scores, -jnp.inf)
+    sink = -jnp.inf if sinks is None else sinks[:, None, :, None]
+    top = jax.lax.stop_gradient(jnp.maximum(scores.max(-1, keepdims=True, initial=-jnp.inf), sink))
+    sees_nothing = top == -jnp.inf
+    top = jnp.where(sees_nothing, 0, top)
+    weights = jnp.exp(scores - top)
+    total = jnp.where(sees_nothing, 1, weights.sum(-1, keepdims=True) + jnp.exp(sink - top))
+    out = product("bktgs,bskv->bktgv", (weights / total).astype(value.dtype), value)
+    lse = jnp.where(sees_nothing, -jnp.inf, top + jnp.log(total))[..., 0]
+    return out.astype(value.dtype).swapaxes(1, 2), lse.swapaxes(1, 2)
