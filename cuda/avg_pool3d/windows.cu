@@ -1,0 +1,198 @@
+// The forward for large windows that hardly overlap, as in video heads and global pooling.
+//
+// There are too few outputs for a thread each, so a team of threads, and if need be several
+// blocks, share one window. Each element is read about once.
+
+#include "avg_pool3d/gather.cuh"
+#include "common/reduce.cuh"
+
+namespace jax_ops::pooling {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kLoadsInFlight = 4;
+
+struct Params {
+  Gather gather;
+  int64_t windows;  // Over all volumes.
+  int splits;
+  void* split_sums;
+  // A team is `lanes` vectors of channels by `sharers` threads that divide the window's taps.
+  int lanes, sharers, channel_tiles;
+  Divisor by_width, by_height;  // The most taps.
+};
+
+struct Window {
+  int64_t first_source;  // In elements.
+  Taps planes, rows, columns;
+  double divisor;
+
+  __device__ Window(const Gather& g, int64_t index) {
+    const int per_plane = g.height.results * g.width.results;
+    const int64_t plane = index / per_plane, volume = plane / g.depth.results;
+    const int d = plane - volume * g.depth.results, rest = index - plane * per_plane;
+    const int h = rest / g.width.results, w = rest % g.width.results;
+    planes = g.depth.TapsOf<false>(d), rows = g.height.TapsOf<false>(h);
+    columns = g.width.TapsOf<false>(w);
+    first_source = (volume * g.depth.sources + planes.first) * g.source_plane +
+                   (rows.first * g.source_row + columns.first * g.channels);
+    divisor = g.uniform ? g.divisor : g.PlaneDivisor<false, double>(h, w) * g.depth.Count(d);
+  }
+};
+
+// Adds every `sharers`-th tap of the window, from `sharer` on, for N channels.
+template <typename T, int N>
+__device__ void AddTaps(const Params& p, const Window& window, const T* source, int sharer,
+                        int sharers, Sum<T> (&sums)[N]) {
+  const Gather& g = p.gather;
+  const int plane_taps = p.by_width.value() * p.by_height.value();
+  const int planes_at_once = max(1, (1 << 30) / plane_taps);  // So that a tap's index has 32 bits.
+  for (int z0 = 0; z0 < window.planes.count; z0 += planes_at_once) {
+    const int count = min(planes_at_once, window.planes.count - z0) * plane_taps;
+    for (int first = sharer; first < count; first += kLoadsInFlight * sharers) {
+      Vector<T, N> taps[kLoadsInFlight] = {};
+#pragma unroll
+      for (int load = 0; load < kLoadsInFlight; ++load) {
+        const int tap = first + load * sharers;
+        const auto [row, x] = p.by_width.DivMod(tap);
+        const auto [z, y] = p.by_height.DivMod(row);
+        if (tap < count && x < window.columns.count && y < window.rows.count) {
+          taps[load] = Vector<T, N>::Load(source + int64_t{z0 + z} * g.source_plane +
+                                          (y * g.source_row + x * g.channels));
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < N; ++i) sums[i] += (taps[0][i] + taps[1][i]) + (taps[2][i] + taps[3][i]);
+    }
+  }
+}
+
+// The same for one channel and whole planes, where the window is one contiguous run.
+template <typename T>
+__device__ Sum<T> SumRun(const Gather& g, const Window& window, int sharer, int sharers) {
+  constexpr int N = kVectorSize<T>;
+  const T* const run = static_cast<const T*>(g.source) + window.first_source;
+  const int skew = reinterpret_cast<uintptr_t>(run) / sizeof(T) % N;
+  const Span<N> span{skew, skew + window.planes.count * g.source_plane, true};
+  Sum<T> sums[kLoadsInFlight] = {};
+  for (int first = sharer * N; first < span.end; first += kLoadsInFlight * sharers * N) {
+    Vector<T> taps[kLoadsInFlight];
+#pragma unroll
+    for (int load = 0; load < kLoadsInFlight; ++load) {
+      taps[load] = span.Load(run - skew, first + load * sharers * N);
+    }
+#pragma unroll
+    for (int load = 0; load < kLoadsInFlight; ++load) {
+      Sum<T> sum = 0;
+#pragma unroll
+      for (int i = 0; i < N; ++i) sum += taps[load][i];
+      sums[load] += sum;
+    }
+  }
+  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
+template <typename T, int N, bool kContiguous>
+__global__ void __launch_bounds__(kThreads, 2) WindowsKernel(const __grid_constant__ Params p) {
+  using S = Sum<T>;
+  __shared__ S partial[N][kThreads];
+  const Gather& g = p.gather;
+  const int team_size = p.lanes * p.sharers, split = blockIdx.x % p.splits;
+  const int64_t team = int64_t{blockIdx.x / p.splits} * (kThreads / team_size) + threadIdx.x / team_size;
+  const int64_t index = team / p.channel_tiles;
+  const int channel = ((team - index * p.channel_tiles) * p.lanes + threadIdx.x % p.lanes) * N;
+  const int sharer = threadIdx.x % team_size / p.lanes;
+  const bool active = index < p.windows && channel < g.channels;
+
+  const Window window(g, active ? index : 0);
+  S sums[N] = {};
+  if (active) {
+    const int rank = split * p.sharers + sharer, ranks = p.splits * p.sharers;
+    if constexpr (kContiguous) {
+      sums[0] = SumRun<T>(g, window, rank, ranks);
+    } else {
+      AddTaps(p, window, static_cast<const T*>(g.source) + window.first_source + channel, rank, ranks, sums);
+    }
+  }
+  for (int half = p.sharers / 2; half > 0; half /= 2) {
+    if (half <= sharer && sharer < 2 * half) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) partial[i][threadIdx.x] = sums[i];
+    }
+    __syncthreads();  // The upper half's sums are written. Each slot is written only once.
+    if (sharer < half) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) sums[i] += partial[i][threadIdx.x + half * p.lanes];
+    }
+  }
+  if (!active || sharer != 0) return;
+  const int64_t output = index * g.channels + channel;
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    if (p.splits > 1) static_cast<S*>(p.split_sums)[(output + i) * p.splits + split] = sums[i];
+    sums[i] = Divide<T>(sums[i], window.divisor);
+  }
+  if (p.splits == 1) Vector<T, N>::From(sums).Store(static_cast<T*>(g.result) + output);
+}
+
+// A warp adds the splits of one output.
+template <typename T>
+__global__ void __launch_bounds__(kThreads) MergeKernel(const __grid_constant__ Params p) {
+  using S = Sum<T>;
+  const Gather& g = p.gather;
+  const int64_t output = int64_t{blockIdx.x} * (kThreads / kWarpSize) + WarpIndex();
+  const bool active = output < p.windows * g.channels;
+  S sum = 0;
+  for (int split = LaneIndex(); active && split < p.splits; split += kWarpSize) {
+    sum += static_cast<const S*>(p.split_sums)[output * p.splits + split];
+  }
+  sum = LaneSum(sum);
+  if (!active || LaneIndex() != 0) return;
+  static_cast<T*>(g.result)[output] = static_cast<T>(Divide<T>(sum, Window(g, output / g.channels).divisor));
+}
+
+template <typename T, int N, bool kContiguous>
+cudaError_t LaunchTyped(const Gather& g, const AvgPool3dArgs& args, cudaStream_t stream) {
+  Params p{g, g.volumes * g.depth.results * g.height.results * g.width.results, args.splits, args.split_sums};
+  p.by_width = Divisor(g.width.most_taps);
+  p.by_height = Divisor(g.height.most_taps);
+  const int vectors = g.channels / N;
+  for (p.lanes = 1; p.lanes < std::min(vectors, kWarpSize);) p.lanes *= 2;
+  p.channel_tiles = CeilDiv(vectors, p.lanes);
+  const int64_t teams = p.windows * p.channel_tiles;
+  // More sharers while the GPU is not full, a warp's loads are not coalesced, or a thread's sum
+  // is long enough to drift; but each needs enough loads to be worth starting.
+  const auto kernel = WindowsKernel<T, N, kContiguous>;
+  const int64_t resident = int64_t{ResidentBlocks(kernel, kThreads)} * kThreads;
+  double loads = 1.0 * g.depth.most_taps * g.height.most_taps * g.width.most_taps / p.splits;
+  if (kContiguous) loads /= kVectorSize<T>;
+  for (p.sharers = 1; p.lanes * p.sharers < kThreads && loads > kLoadsInFlight; loads /= 2) {
+    const int team_size = p.lanes * p.sharers;
+    if (teams * team_size * p.splits >= 2 * resident && team_size >= 16 && loads <= 128) break;
+    p.sharers *= 2;
+  }
+  const int64_t blocks = CeilDiv(teams, kThreads / (p.lanes * p.sharers)) * p.splits;
+  const cudaError_t error = Launch(kernel, {blocks, kThreads}, stream, p);
+  if (error || p.splits == 1) return error;
+  return Launch(MergeKernel<T>, {CeilDiv(p.windows * g.channels, kThreads / kWarpSize), kThreads}, stream, p);
+}
+
+}  // namespace
+
+cudaError_t LaunchWindows(const AvgPool3dArgs& args, cudaStream_t stream) {
+  const Gather g(args);
+  const auto spans = [](const Axis& axis) {
+    return axis.results == 1 && axis.TapsOf<false>(0).count == axis.sources;
+  };
+  const bool contiguous = g.channels == 1 && spans(g.height) && spans(g.width) &&
+                          int64_t{g.depth.most_taps} * g.source_plane < (1 << 30);
+  return DispatchFloat(args.type, [&]<typename T>() {
+    if (contiguous) return LaunchTyped<T, 1, true>(g, args, stream);
+    if (g.channels % kVectorSize<T> == 0 && AreAligned(16, g.source, g.result)) {
+      return LaunchTyped<T, kVectorSize<T>, false>(g, args, stream);
+    }
+    return LaunchTyped<T, 1, false>(g, args, stream);
+  });
+}
+
+}  // namespace jax_ops::pooling

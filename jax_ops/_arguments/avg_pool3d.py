@@ -1,0 +1,117 @@
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from jax_ops._arguments import common
+
+Sizes = int | Sequence[int]
+Padding = int | Sequence[int] | Sequence[Sequence[int]] | str
+
+
+class Options(NamedTuple):
+    input_size: tuple[int, ...]
+    output_size: tuple[int, ...]
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    pad_low: tuple[int, ...]
+    pad_high: tuple[int, ...]
+    count_include_pad: bool
+    divisor_override: float
+    """0 for none."""
+    layout: str
+    implementation: common.Implementation
+
+
+def avg_pool3d_output_size(
+    input_size: Sizes,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+) -> tuple[int, int, int]:
+    """The depth, height and width of `avg_pool3d`'s result for an input of `input_size`."""
+    size = _triple("input_size", input_size, least=0)
+    depth, height, width = _geometry(size, kernel_size, stride, padding, ceil_mode)[0]
+    return depth, height, width
+
+
+def parse(
+    x: Any,
+    kernel_size: Any,
+    stride: Any,
+    padding: Any,
+    ceil_mode: Any,
+    count_include_pad: Any,
+    divisor_override: Any,
+    layout: Any,
+    implementation: Any,
+) -> tuple[Options, jax.Array]:
+    x = common.float_array("x", x)
+    layout = common.choice("layout", layout, ("NCDHW", "NDHWC"))
+    axes = ("D", "H", "W") if layout == "NCDHW" else ("D", "H", "W", "C")
+    if x.ndim < len(axes):
+        raise ValueError(f"x must be [..., {', '.join(axes)}] for {layout}, got shape {x.shape}")
+    if divisor_override is not None and common.real("divisor_override", divisor_override) == 0:
+        raise ValueError("divisor_override must be a number other than 0, or None, got 0")
+    size = x.shape[-len(axes) :][:3]
+    options = Options(
+        size,
+        *_geometry(size, kernel_size, stride, padding, ceil_mode),
+        common.flag("count_include_pad", count_include_pad),
+        float(divisor_override or 0),
+        layout,
+        common.implementation(implementation),
+    )
+    return options, x
+
+
+def _geometry(
+    size: Sequence[int], kernel_size: Any, stride: Any, padding: Any, ceil_mode: Any
+) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
+    """The output's size, the kernel, the stride, and the low and high pads."""
+    kernel = _triple("kernel_size", kernel_size, least=1)
+    stride = kernel if stride is None else _triple("stride", stride, least=1)
+    ceil_mode = common.flag("ceil_mode", ceil_mode)
+    pads = _pads(padding, size, kernel, stride)
+    output = []
+    for n, k, s, (low, high) in zip(size, kernel, stride, pads, strict=True):
+        if max(low, high) >= k:
+            raise ValueError(f"padding must be smaller than kernel_size {kernel}, got {padding!r}")
+        windows = (n + low + high - k + (s - 1 if ceil_mode else 0)) // s + 1
+        windows = min(windows, -(-(n + low) // s)) if n else 0  # None starts past the input.
+        if n and windows < 1:
+            raise ValueError(
+                f"kernel_size {kernel} leaves no window in an input of size {tuple(size)} "
+                f"with padding {padding!r}"
+            )
+        output.append(windows)
+    lows, highs = zip(*pads, strict=True)
+    return tuple(output), kernel, stride, lows, highs
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, tuple | list) or getattr(value, "ndim", 0) > 0
+
+
+def _three(name: str, value: Any) -> list[Any]:
+    items = list(value) if _is_sequence(value) else [value]
+    if len(items) not in (1, 3):
+        raise ValueError(f"{name} must have one entry, or one for each of 3 axes, got {value!r}")
+    return items * (3 // len(items))
+
+
+def _triple(name: str, value: Any, least: int) -> tuple[int, ...]:
+    return tuple(common.integer(name, n, least) for n in _three(name, value))
+
+
+def _pads(
+    padding: Any, size: Sequence[int], kernel: Sequence[int], stride: Sequence[int]
+) -> list[tuple[int, int]]:
+    if isinstance(padding, str):
+        padding = common.choice("padding", padding, ("SAME", "VALID"))
+        return [(int(a), int(b)) for a, b in jax.lax.padtype_to_pads(size, kernel, stride, padding)]
+    pairs = [pad if _is_sequence(pad) else (pad, pad) for pad in _three("padding", padding)]
+    if any(len(pair) != 2 for pair in pairs):
+        raise ValueError(f"padding must hold integers or (low, high) pairs, got {padding!r}")
+    return [(common.integer("padding", a, 0), common.integer("padding", b, 0)) for a, b in pairs]
