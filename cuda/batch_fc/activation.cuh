@@ -1,0 +1,26 @@
+// The activations and their derivatives, as jax.nn defines them.
+#pragma once
+
+#include "batch_fc/api.h"
+#include "common/math.cuh"
+
+namespace jax_ops::batch_fc {
+
+template <typename S>
+struct Activated {
+  S value, slope;
+};
+
+template <typename S>
+__device__ Activated<S> Activate(Activation activation, S z) {
+  if (activation == Activation::kNone) return {z, 1};
+  if (activation == Activation::kRelu) return {z < 0 ? 0 : z, z > 0 ? S{1} : 0};
+  // Both are z * sigmoid(a z + b z^3): gelu's (1 + tanh(u)) / 2 is sigmoid(2 u).
+  const bool is_gelu = activation == Activation::kGelu;
+  const S a = is_gelu ? static_cast<S>(1.5957691216057308) : 1;
+  const S cubic = is_gelu ? static_cast<S>(1.5957691216057308 * 0.044715) * z * z : 0;
+  const Sigmoid<S> gate(z * (a + cubic));
+  return {z * gate.value, gate.value + (gate.slope == 0 ? 0 : z * gate.slope * (a + 3 * cubic))};
+}
+
+}  // namespace jax_ops::batch_fc

@@ -1,0 +1,55 @@
+#pragma once
+
+#include "common/types.h"
+
+namespace jax_ops {
+
+enum class Activation { kNone, kRelu, kGelu, kSilu };
+
+// A "layer" is one slot of one batch element.
+struct BatchFcArgs {
+  DType type;
+  bool full_precision;
+  bool narrow;  // Use the kernels that keep the whole weight on chip.
+  bool slots_first;
+  Activation activation;
+  int64_t batch, slots, instances;
+  int inputs, outputs;
+  const void* x;        // [batch, slots, instances, inputs], or with instances before slots.
+  Shared weight, bias;  // [batch, slots, inputs, outputs] and [batch, slots, outputs] or absent.
+  void* y;              // Forward only. Laid out like x.
+
+  // Backward only. A null gradient is not wanted.
+  const void* y_grad;
+  void *x_grad, *weight_grad, *bias_grad;
+  int64_t splits;  // Narrow: the most blocks that may share a layer's instances.
+  void* partials;  // Narrow: [layers, splits, inputs + 1, outputs] in the sum type; the last row is
+                   // the bias.
+  void* inner_grad;  // Wide, with an activation: the gradient before it, like y.
+
+  __host__ __device__ int64_t layers() const { return batch * slots; }
+  // The row of x or y that holds a layer's instance 0, and the rows from one instance to the next.
+  __host__ __device__ int64_t FirstRow(int64_t layer) const {
+    return slots_first ? layer * instances : layer / slots * slots * instances + layer % slots;
+  }
+  __host__ __device__ int64_t RowStep() const { return slots_first ? 1 : slots; }
+
+  template <typename T>
+  __device__ const T* Parameter(const Shared& array, int64_t layer, int64_t size) const {
+    return array.At<T>(layer / slots, slots * size) + layer % slots * size;
+  }
+};
+
+// Whether the narrow kernels can take these widths. _batch_fc.py has the same rule.
+constexpr bool FitsNarrow(int64_t inputs, int64_t outputs, int element_bytes) {
+  const int64_t i = RoundUp(inputs, 16), o = RoundUp(outputs, 16);
+  return i * o <= 8192 && i * o * element_bytes <= 24576 && (i + o) * element_bytes <= 640 &&
+         i <= 256 && o <= 256;
+}
+
+cudaError_t LaunchNarrowForward(const BatchFcArgs& args, cudaStream_t stream);
+cudaError_t LaunchNarrowBackward(const BatchFcArgs& args, cudaStream_t stream);
+cudaError_t LaunchWideForward(const BatchFcArgs& args, cudaStream_t stream);
+cudaError_t LaunchWideBackward(const BatchFcArgs& args, cudaStream_t stream);
+
+}  // namespace jax_ops

@@ -1,0 +1,39 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jax_ops._arguments.batch_fc import ACTIVATIONS, Activation, Options, parse
+from jax_ops._arguments.common import sum_type
+
+
+def batch_fc(
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    activation: Activation = None,
+    slot_axis: int = 0,
+    precision: jax.lax.PrecisionLike = None,
+) -> jax.Array:
+    """`jax_ops.batch_fc` in plain `jax.numpy`."""
+    return compute(*parse(**locals(), implementation="xla"))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def compute(
+    options: Options, x: jax.Array, weight: jax.Array, bias: jax.Array | None = None
+) -> jax.Array:
+    # The product sums in float32 but keeps the operands' type, as in any dense layer: a float32
+    # result would double the traffic of a 16-bit layer, and make its backward products float32.
+    y = jnp.einsum(
+        "nsi,sio->nso" if options.slot_axis else "sni,sio->sno",
+        x,
+        weight,
+        precision="highest" if options.full_precision else "default",
+    ).astype(sum_type(x))
+    if bias is not None:
+        y += jnp.expand_dims(bias.astype(y.dtype), 1 - options.slot_axis)
+    activation = ACTIVATIONS[options.activation]
+    return (getattr(jax.nn, activation)(y) if activation else y).astype(x.dtype)

@@ -1,0 +1,167 @@
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_ops
+from harness import assert_accurate, assert_close, assert_same_bits, random, with_gradients
+
+TYPES = {
+    "bfloat16": {"dtype": "bfloat16"},
+    "float16": {"dtype": "float16"},
+    "tf32": {"dtype": "float32"},
+    "float32": {"dtype": "float32", "precision": "highest"},
+    "float64": {"dtype": "float64"},
+}
+
+
+def activate(name, z):
+    """The value and the derivative."""
+    if name == "relu":
+        return np.maximum(z, 0), z > 0
+    if name == "silu":
+        gate = 1 / (1 + np.exp(-z))
+        return z * gate, gate + z * gate * (1 - gate)
+    if name == "gelu":
+        root = np.sqrt(2 / np.arccos(z.dtype.type(-1)))
+        t = np.tanh(root * (z + 0.044715 * z**3))
+        return z * (1 + t) / 2, (1 + t) / 2 + z * (1 - t * t) / 2 * root * (
+            1 + 3 * 0.044715 * z * z
+        )
+    return z, 1
+
+
+def check(
+    slots,
+    instances,
+    inputs,
+    outputs,
+    *,
+    dtype="float32",
+    bias=True,
+    slot_axis=0,
+    activation=None,
+    precision=None,
+):
+    rows = (instances, slots) if slot_axis else (slots, instances)
+    operands = [
+        random(0, (*rows, inputs), dtype),
+        random(1, (slots, inputs, outputs), dtype, inputs**-0.5),
+    ]
+    if bias:
+        operands.append(random(2, (slots, outputs), dtype))
+    if activation == "relu":
+        # On a coarse grid, so that no rounding can move a sum across the kink.
+        operands = [(np.round(x.astype(float) * 4) / 4).astype(x.dtype) for x in operands]
+
+    def oracle(x, weight, *rest):
+        x, cotangent = x.swapaxes(0, slot_axis), rest[-1].swapaxes(0, slot_axis)
+        y, slope = activate(activation, x @ weight + (rest[0][:, None] if bias else 0))
+        g = cotangent * slope
+        results = y.swapaxes(0, slot_axis), (g @ weight.swapaxes(1, 2)).swapaxes(0, slot_axis)
+        return *results, x.swapaxes(1, 2) @ g, *([g.sum(1)] if bias else [])
+
+    operator = functools.partial(
+        jax_ops.batch_fc, activation=activation, slot_axis=slot_axis, precision=precision
+    )
+    tf32 = dtype == "float32" and not precision
+    assert_accurate(operator, oracle, operands, random(3, (*rows, outputs), dtype), tf32=tf32)
+
+
+@pytest.mark.parametrize(
+    "widths",
+    [(1, 1), (9, 32), (11, 11), (10, 12), (96, 24), (64, 64), (48, 48), (16, 256), (150, 70)],
+    ids=str,
+)
+@pytest.mark.parametrize("kind", TYPES)
+def test_widths(kind, widths):
+    check(3, 150, *widths, **TYPES[kind])
+
+
+@pytest.mark.parametrize("instances", [1, 15, 513, 4000])
+@pytest.mark.parametrize("slot_axis", [0, 1])
+def test_any_number_of_instances(slot_axis, instances):
+    check(2, instances, 9, 20, slot_axis=slot_axis, precision="highest")
+
+
+@pytest.mark.parametrize("widths", [(13, 7), (64, 96), (130, 100)], ids=str)
+@pytest.mark.parametrize("kind", ["bfloat16", "float32", "float64"])
+@pytest.mark.parametrize("activation", ["relu", "gelu", "silu"])
+def test_activations(activation, kind, widths):
+    check(2, 70, *widths, activation=activation, slot_axis=1, **TYPES[kind])
+
+
+@pytest.mark.parametrize("widths", [(13, 7), (130, 100)], ids=str)
+def test_no_bias(widths):
+    check(2, 70, *widths, bias=False, activation="silu")
+
+
+@pytest.mark.parametrize("width", [10, 200])
+@pytest.mark.parametrize("activation", [None, "gelu"])
+def test_each_gradient_alone_equals_all_together(activation, width):
+    operands = random(0, (2, 40, width)), random(1, (2, width, 6)), random(2, (2, 6))
+
+    def loss(*arrays):
+        return jnp.sin(
+            jax_ops.batch_fc(*arrays, activation=activation, implementation="cuda")
+        ).sum()
+
+    together = jax.grad(loss, (0, 1, 2))(*operands)
+    for wanted in [*itertools.combinations(range(3), 1), *itertools.combinations(range(3), 2)]:
+        assert_same_bits(jax.grad(loss, wanted)(*operands), [together[i] for i in wanted])
+
+
+def test_bias_gradient_reads_its_own_rows(implementation):
+    layer = functools.partial(jax_ops.batch_fc, implementation=implementation)
+    operands = jnp.zeros((2, 3, 4)), jnp.zeros((2, 4, 2)), jnp.zeros((2, 2))
+    assert_close(
+        with_gradients(layer)(operands, jnp.arange(1.0, 13).reshape(2, 3, 2))[3],
+        [[9, 12], [27, 30]],
+    )
+
+
+def test_highest_precision_has_no_tf32(implementation):
+    x = jnp.full((1, 64, 64), 1 + 2**-12)
+    y = jax_ops.batch_fc(x, jnp.eye(64)[None], precision="highest", implementation=implementation)
+    assert (y == 1.000244140625).all()
+
+
+@pytest.mark.parametrize("kind", ["bfloat16", "tf32", "float32"])
+def test_a_special_value_stays_in_its_row(kind):
+    dtype, precision = TYPES[kind]["dtype"], TYPES[kind].get("precision")
+    x = jnp.ones((2, 20, 9), dtype).at[0, 3, 0].set(jnp.inf).at[1, 19, 8].set(jnp.nan)
+    y = jax_ops.batch_fc(x, jnp.ones((2, 9, 5), dtype), precision=precision, implementation="cuda")
+    assert_close(y, np.asarray(x, float).sum(-1, keepdims=True).repeat(5, -1))
+
+
+@pytest.mark.parametrize("shape", [(0, 2, 3, 4), (2, 0, 3, 4), (2, 2, 0, 4), (2, 2, 3, 0)])
+def test_empty(implementation, shape):
+    s, n, i, o = shape
+    layer = functools.partial(jax_ops.batch_fc, implementation=implementation)
+    operands = jnp.ones((s, n, i)), jnp.ones((s, i, o)), jnp.ones((s, o))
+    outputs = with_gradients(layer)(operands, jnp.ones((s, n, o)))
+    for got, like, value in zip(outputs, (outputs[0], *operands), (i + 1, o, n, n), strict=True):
+        assert_close(got, np.full(like.shape, value))
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"x": np.zeros((2, 3))}, ValueError, "x must be"),
+        ({"x": np.zeros((2, 5, 4))}, ValueError, r"x must be \[2, instances, 3\]"),
+        ({"slot_axis": 1}, ValueError, r"x must be \[instances, 2, 3\]"),
+        ({"slot_axis": 2}, ValueError, "slot_axis"),
+        ({"weight": np.zeros((3, 4))}, ValueError, "weight"),
+        ({"weight": np.zeros((2, 3, 4), np.int8)}, TypeError, "weight"),
+        ({"bias": np.zeros(4)}, ValueError, "bias"),
+        ({"activation": "tanh"}, ValueError, "activation"),
+        ({"activation": jax.nn.relu}, ValueError, "activation"),
+        ({"precision": 3.5}, ValueError, "precision"),
+    ],
+)
+def test_bad_input(change, error, message):
+    with pytest.raises(error, match=message):
+        jax_ops.batch_fc(**{"x": np.zeros((2, 5, 3)), "weight": np.zeros((2, 3, 4))} | change)
