@@ -1,0 +1,53 @@
+#pragma once
+
+#include "common/types.h"
+
+namespace jax_ops {
+
+// Weights, means, cotangents and their gradients are in the logits' sum type. Lengths are int32.
+struct Segments {
+  DType type;
+  int64_t batch, length;
+  int models;
+  const void* logits;  // [batch, length]
+  Shared lengths;      // [batch, models]
+  Shared cotangent;    // [batch], of the weighted sum; 1 where absent.
+  // Each may be null.
+  void* means;        // [batch, models]
+  void* logits_grad;  // [batch, length]
+};
+
+inline constexpr int kMaxSmallModels = 256, kMaxSmallLength = 8192;
+
+// The whole operator in one launch.
+struct SmallEnsembleArgs : Segments {
+  Shared offsets, weights;  // [batch, models], or absent.
+  const void* means_grad;   // [batch, models]: the cotangent, where there are no weights.
+  void *total, *weights_grad;
+  bool normalize, is_signed;
+};
+
+// Where a tile of logits starts among the models.
+struct alignas(16) TileStart {
+  int64_t position;  // Of the model's first logit.
+  int32_t model, length;
+};
+
+inline constexpr int kEnsembleTileBytes = 16384;
+
+// Segments that follow one another, of any number and lengths.
+struct StreamEnsembleArgs : Segments {
+  Shared weights;        // [batch, models]: the gradient is that of the means' weighted sum.
+  bool holds_unit_grad;  // logits_grad already holds the answer for a cotangent of 1.
+  int64_t tiles;
+  int groups;
+  // Scratch.
+  int64_t* group_lengths;  // [batch, groups]
+  TileStart* tile_starts;  // [batch, tiles]; the last only marks the end of the segments.
+  void* tile_heads;        // [batch, tiles]: the tile's share of a model that began before it.
+};
+
+cudaError_t LaunchSmallEnsemble(const SmallEnsembleArgs& args, cudaStream_t stream);
+cudaError_t LaunchStreamEnsemble(const StreamEnsembleArgs& args, cudaStream_t stream);
+
+}  // namespace jax_ops

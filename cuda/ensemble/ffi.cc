@@ -1,0 +1,58 @@
+// Axes: l logits, m models, t tiles, g groups of models, w the four int32 words of a record.
+
+#include "common/call.h"
+#include "ensemble/api.h"
+
+namespace jax_ops {
+namespace {
+
+Segments ReadSegments(Call& call) {
+  Segments args{.type = call.FloatTypeOf("logits")};
+  args.logits = call.Input("logits", "l", args.type);
+  args.lengths = call.SharedInput("lengths", "m", DType::kInt32);
+  call.Require(args.lengths.data, "lengths is missing");
+  args.cotangent = call.SharedInput("cotangent", "", SumType(args.type));
+  args.means = call.OptionalOutput("means", "m", SumType(args.type));
+  args.logits_grad = call.OptionalOutput("logits_grad", "l", args.type);
+  args.batch = call.batch();
+  args.length = call.extent('l');
+  args.models = call.SmallExtent('m');
+  return args;
+}
+
+}  // namespace
+
+Status EnsembleSmall(Call& call) {
+  SmallEnsembleArgs args{ReadSegments(call)};
+  const DType sum_type = SumType(args.type);
+  args.offsets = call.SharedInput("offsets", "m", DType::kInt32);
+  args.weights = call.SharedInput("weights", "m", sum_type);
+  args.means_grad = call.OptionalInput("means_grad", "m", sum_type);
+  args.total = call.OptionalOutput("total", "", sum_type);
+  args.weights_grad = call.OptionalOutput("weights_grad", "m", sum_type);
+  args.normalize = call.Flag("normalize");
+  args.is_signed = call.Flag("signed");
+  call.Require(args.models <= kMaxSmallModels && args.length <= kMaxSmallLength,
+               "this target takes at most 256 models and 8192 logits");
+  return call.Launch(LaunchSmallEnsemble, args);
+}
+
+Status EnsembleStream(Call& call) {
+  StreamEnsembleArgs args{ReadSegments(call)};
+  args.weights = call.SharedInput("weights", "m", SumType(args.type));
+  call.Require(args.weights.data || !args.logits_grad, "logits_grad needs weights");
+  args.holds_unit_grad =
+      !args.means && args.logits_grad == call.OptionalInput("unit_logits_grad", "l", args.type);
+  args.group_lengths = static_cast<int64_t*>(call.Output("group_lengths", "gw", DType::kInt32));
+  args.tile_starts = static_cast<TileStart*>(call.Output("tile_starts", "tw", DType::kInt32));
+  args.tile_heads = call.Output("tile_heads", "t", SumType(args.type));
+  args.groups = call.SmallExtent('g');
+  args.tiles = call.extent('t');
+  call.Require(call.extent('w') == 4 && AreAligned(16, args.group_lengths, args.tile_starts),
+               "group_lengths and tile_starts must hold aligned 16-byte records");
+  call.Require((args.tiles - 1) * kEnsembleTileBytes >= args.length * SizeOf(args.type) + 16,
+               "tile_starts needs a record for every 16 KB of logits, and two more");
+  return call.Launch(LaunchStreamEnsemble, args);
+}
+
+}  // namespace jax_ops

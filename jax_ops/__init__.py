@@ -1,0 +1,32 @@
+"""CUDA kernels for JAX that behave like any other JAX function."""
+
+import importlib.metadata as _metadata
+import pkgutil as _pkgutil
+
+# Run from a checkout, this folder shadows the installed package, which holds the extension.
+__path__ = _pkgutil.extend_path(__path__, __name__)
+
+from jax_ops import reference
+from jax_ops._arguments.avg_pool3d import avg_pool3d_output_size
+from jax_ops._attention import packed_sliding_window_attention, sliding_window_attention
+from jax_ops._avg_pool3d import avg_pool3d
+from jax_ops._batch_fc import batch_fc
+from jax_ops._ensemble import ensemble_reduce, segment_sigmoid_mean
+from jax_ops._kl_div import kl_div
+
+try:
+    __version__ = _metadata.version("jax_ops")
+except _metadata.PackageNotFoundError:
+    __version__ = "0+uninstalled"
+
+__all__ = [
+    "avg_pool3d",
+    "avg_pool3d_output_size",
+    "batch_fc",
+    "ensemble_reduce",
+    "kl_div",
+    "packed_sliding_window_attention",
+    "reference",
+    "segment_sigmoid_mean",
+    "sliding_window_attention",
+]

@@ -1,0 +1,218 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_ops
+from harness import FLOAT_TYPES, assert_accurate, assert_close, random
+
+RNG = functools.partial(np.random.default_rng, 5)
+# The first fits the one-launch kernel, and the second streams.
+SIZES = [300, 20000]
+
+
+def check(
+    size,
+    lengths,
+    offsets=None,
+    *,
+    batch=(),
+    dtype="float32",
+    weighted=True,
+    cotangent=None,
+    **options,
+):
+    lengths = np.asarray(lengths)
+    shape = (*batch, lengths.shape[-1])
+    counts = np.broadcast_to(np.maximum(lengths, 0), shape)
+    starts = np.cumsum(counts, -1) - counts if offsets is None else np.broadcast_to(offsets, shape)
+    operands = [random(0, (*batch, size), dtype, 2.0)]
+    if weighted:
+        operands.append(np.abs(random(1, shape, "float64" if dtype == "float64" else "float32")))
+    cotangent = (
+        random(2, batch if weighted else shape) if cotangent is None else np.float32(cotangent)
+    )
+
+    def oracle(logits, *rest):
+        means, logits_grad = np.zeros(shape, logits.dtype), np.zeros_like(logits)
+        segments = {
+            m: (*m[:-1], slice(starts[m], starts[m] + counts[m]))
+            for m in np.ndindex(shape)
+            if counts[m]
+        }
+        for m, segment in segments.items():
+            means[m] = (1 / (1 + np.exp(-logits[segment]))).mean()
+        results, means_grad = [means, logits_grad], rest[-1]
+        if weighted:
+            weights = rest[0] * (counts > 0)
+            divisor = weights.sum(-1, keepdims=True) if options.get("normalize") else 1
+            average = (weights * means / divisor).sum(-1)
+            slope = rest[-1][..., None] * (2 if options.get("signed") else 1) / divisor
+            weights_grad = (
+                slope
+                * (means - (average[..., None] if options.get("normalize") else 0))
+                * (counts > 0)
+            )
+            results = [
+                2 * average - 1 if options.get("signed") else average,
+                logits_grad,
+                weights_grad,
+            ]
+            means_grad = slope * weights
+        for m, segment in segments.items():
+            logits_grad[segment] += means_grad[m] / counts[m] / (2 + 2 * np.cosh(logits[segment]))
+        return results
+
+    def operator(logits, *weights, implementation):
+        function = jax_ops.ensemble_reduce if weighted else jax_ops.segment_sigmoid_mean
+        return function(
+            logits, lengths, *weights, offsets=offsets, **options, implementation=implementation
+        )
+
+    assert_accurate(operator, oracle, operands, cotangent)
+
+
+LENGTHS = {
+    "tiny": (224, [32] * 7),
+    "few-long": (70001, [9000, 0, 4096, 50000, 1, 6000]),
+    "many-short": (30000, RNG().integers(-2, 20, 3000)),
+    "single-logits": (9000, [1] * 9000),
+    "skewed": (60000, (8000 / np.arange(1, 601)).astype(int)),
+    "on-tile-edges": (32768, [4096, 8192, 0, 0, 4096, 16384]),
+    "mostly-empty": (9000, np.where(np.arange(5000) % 700 == 3, 1000, 0)),
+}
+
+
+@pytest.mark.parametrize("dtype", FLOAT_TYPES)
+@pytest.mark.parametrize("pattern", LENGTHS)
+def test_means(pattern, dtype):
+    check(*LENGTHS[pattern], dtype=dtype, weighted=False)
+
+
+@pytest.mark.parametrize("cotangent", [1.0, -0.7])
+@pytest.mark.parametrize("pattern", ["tiny", "few-long", "many-short"])
+def test_weighted_sum(pattern, cotangent):
+    check(*LENGTHS[pattern], cotangent=cotangent)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"normalize": True}, {"signed": True, "normalize": True}], ids=str
+)
+@pytest.mark.parametrize("size", [301, 20001])
+def test_batches(size, options):
+    check(size, RNG().integers(-3, size // 12, (4, 12)), batch=(3, 4), dtype="bfloat16", **options)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize(("size", "models"), [(300, 40), (20000, 9), (5000, 300)])
+def test_offsets_with_gaps_and_overlaps(size, models, weighted):
+    offsets = RNG().integers(0, size * 3 // 4, (8, models))
+    check(
+        size,
+        np.random.default_rng(6).integers(-2, size // 4, (8, models)),
+        offsets,
+        batch=(8,),
+        weighted=weighted,
+    )
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize(
+    ("lengths", "offsets"),
+    [
+        ([2, 2**31 - 1, 2**31 - 1], None),
+        ([2, 2**31 - 1, 5], [0, 2**31 - 1, -1]),
+        ([2, 10**6, 1], [0, 3, 10**6]),
+    ],
+    ids=["lengths-overflow", "sum-overflows", "past-the-end"],
+)
+def test_traced_segment_out_of_range_gives_nan(implementation, lengths, offsets, size):
+    means = jax.jit(functools.partial(jax_ops.segment_sigmoid_mean, implementation=implementation))
+    arguments = {"lengths": jnp.array(lengths), "offsets": offsets and jnp.array(offsets)}
+    got, pullback = jax.vjp(lambda x: means(x, **arguments), jnp.zeros(size))
+    assert_close(got, [0.5, np.nan, np.nan])
+    assert_close(pullback(jnp.ones(3))[0], np.where(np.arange(size) < 2, 0.125, 0))
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("offsets", [None, [0, 10]])
+def test_nan_stays_in_its_segment(implementation, offsets, size):
+    logits = jnp.zeros(size).at[3].set(jnp.nan).at[20:].set(jnp.nan)
+    means = functools.partial(
+        jax_ops.segment_sigmoid_mean,
+        lengths=[10, 10],
+        offsets=offsets,
+        implementation=implementation,
+    )
+    got, pullback = jax.vjp(means, logits)
+    assert_close(got, [np.nan, 0.5])
+    assert_close(pullback(jnp.ones(2))[0][10:], np.where(np.arange(10, size) < 20, 0.025, 0))
+
+
+def test_a_long_sum_does_not_drift(implementation):
+    assert (
+        jax_ops.segment_sigmoid_mean(jnp.zeros(2**25), [2**25], implementation=implementation)
+        == 0.5
+    )
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_gradient_in_the_tails(implementation, size):
+    logits = jnp.zeros(size).at[:2].set(jnp.array([-100.0, 20.0]))
+    gradient = jax.grad(jax_ops.ensemble_reduce)(
+        logits, [1, 1], [1.0, 1.0], implementation=implementation
+    )
+    assert 0 <= gradient[0] < 1e-37
+    assert_close(gradient[1], 2.0611536e-9, tolerance=1e-5)
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize(
+    ("weights", "options", "expected"),
+    [
+        ([0.5, 0.5], {}, 0.25),
+        ([0.5, 0.5], {"normalize": True}, 0.5),
+        ([0.5, 0.5], {"signed": True}, -0.5),
+        ([0.0, 0.5], {"normalize": True}, 0),
+    ],
+)
+def test_empty_model(implementation, weights, options, expected, size):
+    reduce = functools.partial(jax_ops.ensemble_reduce, **options, implementation=implementation)
+    value, gradients = jax.value_and_grad(reduce, (0, 2))(
+        jnp.zeros(size), [2, 0], jnp.array(weights)
+    )
+    assert_close(value, expected)
+    assert all(np.isfinite(gradient).all() for gradient in gradients)
+
+
+@pytest.mark.parametrize(("shape", "lengths"), [((0,), [0, 0]), ((5,), []), ((0, 5), [2, 3])])
+def test_empty(implementation, shape, lengths):
+    def reduce(logits):
+        return jax_ops.ensemble_reduce(
+            logits, lengths, jnp.ones(len(lengths)), implementation=implementation
+        )
+
+    assert_close(reduce(jnp.ones(shape)), np.zeros(shape[:-1]))
+    assert_close(jax.grad(lambda x: reduce(x).sum())(jnp.ones(shape)), np.zeros(shape))
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"lengths": [4, 4]}, ValueError, r"lengths must keep .* model 1 covers \[4, 8\)"),
+        ({"offsets": [-1, 0]}, ValueError, "offsets and lengths"),
+        ({"offsets": [0]}, ValueError, "offsets must have one entry"),
+        ({"lengths": [1.0, 2.0]}, TypeError, "lengths must hold integers"),
+        ({"lengths": 3}, ValueError, "lengths"),
+        ({"weights": [1.0]}, ValueError, "weights must have one entry"),
+        ({"logits": 1.0}, ValueError, "logits"),
+        ({"logits": np.zeros((2, 6)), "weights": np.ones((3, 2))}, ValueError, "logits .* weights"),
+        ({"normalize": None}, TypeError, "normalize"),
+    ],
+)
+def test_bad_input(change, error, message):
+    arguments = {"logits": np.zeros(6), "lengths": [3, 3], "weights": [1.0, 1.0]} | change
+    with pytest.raises(error, match=message):
+        jax.jit(lambda: jax_ops.ensemble_reduce(**arguments))()
