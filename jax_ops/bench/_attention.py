@@ -1,0 +1,85 @@
+"""Attention workloads and their peers."""
+
+import functools
+import sys
+from typing import Any
+from unittest import mock
+
+import jax
+import numpy as np
+
+import jax_ops
+from jax_ops.bench._case import Case, Function, Unsupported, arithmetic_of, normal, size_of
+
+
+def attention(
+    batch: int, tokens: int, heads: int, kv_heads: int, head_dim: int, window: list[int], dtype: str
+) -> Case:
+    q = normal(0, (batch, tokens, heads, head_dim), dtype)
+    k, v = (normal(seed, (batch, tokens, kv_heads, head_dim), dtype) for seed in (1, 2))
+    left, right = window
+    position = np.arange(tokens)
+    pairs = int(
+        (np.minimum(position + right, tokens - 1) - np.maximum(position - left, 0) + 1).sum()
+    )
+    flops = 4 * batch * heads * head_dim * pairs
+    ours = functools.partial(jax_ops.sliding_window_attention, window=(left, right))
+    return Case(
+        (q, k, v),
+        3,
+        ours,
+        {
+            "XLA": functools.partial(ours, implementation="xla"),
+            "cuDNN": functools.partial(_cudnn, left, right),
+            "Tokamax": functools.partial(_tokamax, left, right),
+            "FA3": functools.partial(_flash_attention_3, left, right),
+        },
+        (size_of(q, k, v, q), 3 * size_of(q, k, v, q)),
+        (flops, 3.5 * flops),
+        arithmetic_of(dtype),
+        {"Flex": functools.partial(_flex, left, right, tokens)},
+    )
+
+
+def _cudnn(left: int, right: int, *qkv: jax.Array) -> jax.Array:
+    if right:
+        raise Unsupported("a two-sided window")
+    # Without is_causal it would also look ahead.
+    return jax.nn.dot_product_attention(
+        *qkv, is_causal=True, local_window_size=(left, 0), implementation="cudnn"
+    )
+
+
+def _tokamax(left: int, right: int, *qkv: jax.Array) -> jax.Array:
+    # It imports xprof for a profiler of its own, which is not used here.
+    for module in ("xprof", "xprof.cli", "xprof.cli.tools"):
+        sys.modules.setdefault(module, mock.MagicMock())
+    import tokamax
+    from absl import flags  # type: ignore[import-not-found, import-untyped, unused-ignore]
+
+    flags.FLAGS.mark_as_parsed()  # Or it would parse our command line.
+    return tokamax.dot_product_attention(
+        *qkv, is_causal=right == 0, local_window_size=(left, right), implementation="mosaic"
+    )
+
+
+def _flash_attention_3(left: int, right: int, *qkv: jax.Array) -> jax.Array:
+    import flash_attn3_jax
+
+    if qkv[0].shape[-1] != 128 or qkv[0].dtype.itemsize != 2:
+        raise Unsupported("its wheel has only 16-bit heads of size 128")
+    return flash_attn3_jax.flash_mha(*qkv, is_causal=right == 0, window_size=(left, right))
+
+
+def _flex(left: int, right: int, tokens: int) -> Function:
+    import torch
+    from torch.nn.attention import flex_attention as flex
+
+    def visible(_: Any, __: Any, query: Any, key: Any) -> Any:
+        return (query - left <= key) & (key <= query + right)
+
+    mask = flex.create_block_mask(visible, None, None, tokens, tokens)
+    compiled = torch.compile(flex.flex_attention, dynamic=False)
+    return lambda *qkv: compiled(
+        *(x.transpose(1, 2) for x in qkv), block_mask=mask, enable_gqa=True
+    ).transpose(1, 2)

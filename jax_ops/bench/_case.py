@@ -1,0 +1,46 @@
+"""One workload, ready to run."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+Function = Callable[..., Any]
+
+
+class Unsupported(Exception):
+    """A peer cannot run this workload."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    operands: Sequence[jax.Array]
+    differentiated: int
+    """Train takes the gradients of this many operands, from the first on."""
+    ours: Function
+    peers: Mapping[str, Function]
+    """The first is plain XLA, which every other result is checked against."""
+    bytes_moved: tuple[float, float]
+    """What no implementation can avoid, for the forward and for train."""
+    flops: tuple[float, float] = (0, 0)
+    arithmetic: str = "float32"
+    """Whose rate bounds the FLOPs: a dtype, or "tf32"."""
+    torch_peers: Mapping[str, Callable[[], Function]] = dataclasses.field(default_factory=dict)
+    """Each makes a function of PyTorch tensors."""
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def normal(seed: int, shape: tuple[int, ...], dtype: Any, scale: float = 1.0) -> jax.Array:
+    return (jax.random.normal(jax.random.key(seed, impl="rbg"), shape, "float32") * scale).astype(
+        dtype
+    )
+
+
+def size_of(*arrays: Any) -> int:
+    return sum(x.size * x.dtype.itemsize for x in arrays)
+
+
+def arithmetic_of(dtype: str, precision: str | None = None) -> str:
+    return "tf32" if dtype == "float32" and precision is None else dtype

@@ -1,0 +1,49 @@
+"""Ensemble workloads and their peers. `segment_sum` is far slower than either of these."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_ops
+from jax_ops.bench._case import Case, normal, size_of
+
+
+def ensemble_reduce(models: int, logits: int, lengths: str, dtype: str, batch: int = 0) -> Case:
+    shares = {
+        "equal": np.ones(models),
+        "uniform": np.random.default_rng(0).random(models),
+        "zipf": 1 / np.arange(1, models + 1),
+    }[lengths]
+    counts = np.diff(np.round(np.cumsum(shares) / shares.sum() * logits), prepend=0).astype(
+        np.int32
+    )
+    leading = (batch,) if batch else ()
+    x, weights = normal(0, (*leading, logits), dtype), abs(normal(1, (*leading, models), "float32"))
+    # The peer is given each logit's model for free.
+    owners = np.repeat(np.arange(models, dtype=np.int32), counts)
+
+    def ours(x: jax.Array, weights: jax.Array, counts: jax.Array, _: jax.Array) -> jax.Array:
+        return jax_ops.ensemble_reduce(x, counts, weights)
+
+    def gathered(
+        x: jax.Array, weights: jax.Array, counts: jax.Array, owners: jax.Array
+    ) -> jax.Array:
+        per_logit = (weights / jnp.maximum(counts, 1))[..., owners]
+        return (jax.nn.sigmoid(x.astype(jnp.float32)) * per_logit).sum(-1)
+
+    def cumulative(x: jax.Array, weights: jax.Array, counts: jax.Array, _: jax.Array) -> jax.Array:
+        # Centred, or float32 would lose the short segments.
+        sums = jnp.cumsum(jax.nn.sigmoid(x.astype(jnp.float32)) - 0.5, -1)
+        ends = jnp.cumsum(counts)
+        at_ends = jnp.where(ends > 0, sums[..., ends - 1], 0)
+        means = jnp.diff(at_ends, prepend=0) / jnp.maximum(counts, 1) + 0.5 * (counts > 0)
+        return (weights * means).sum(-1)
+
+    moved = size_of(x, weights, counts)
+    return Case(
+        (x, weights, jnp.asarray(counts), jnp.asarray(owners)),
+        2,
+        ours,
+        {"XLA cumsum": cumulative, "XLA gather": gathered},
+        (moved, moved + size_of(x, weights)),
+    )

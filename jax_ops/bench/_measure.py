@@ -1,0 +1,149 @@
+"""Checks and times every implementation of one workload."""
+
+import dataclasses
+import functools
+import gc
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_ops.bench import _timing
+from jax_ops.bench._case import Case, Function, normal
+from jax_ops.bench._workloads import Workload
+
+MODES = ("forward", "train")
+OURS = "jax_ops"
+# Relative to the norm of XLA's answer. This catches a wrong function; the tests judge accuracy.
+_TOLERANCE = 0.03
+
+
+@dataclasses.dataclass
+class Row:
+    """One mode of one workload. Times are in microseconds."""
+
+    workload: str
+    mode: str
+    floor: float
+    target: float | None
+    times: dict[str, float] = dataclasses.field(default_factory=dict)
+    temporary_bytes: dict[str, int] = dataclasses.field(default_factory=dict)
+    skipped: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    @property
+    def best_peer(self) -> str | None:
+        peers = [name for name in self.times if name != OURS]
+        return min(peers, key=self.times.__getitem__, default=None)
+
+    @property
+    def speedup(self) -> float | None:
+        if OURS not in self.times or self.best_peer is None:
+            return None
+        return self.times[self.best_peer] / self.times[OURS]
+
+
+def measure(workload: Workload) -> Iterator[Row]:
+    with jax.enable_x64(workload.parameters["dtype"] == "float64"):
+        case = workload.build()
+        for index, mode in enumerate(MODES):
+            floor = case.bytes_moved[index] / _timing.bytes_per_microsecond()
+            if case.flops[index]:
+                floor = max(
+                    floor, case.flops[index] / _timing.flops_per_microsecond(case.arithmetic)
+                )
+            row = Row(workload.name, mode, floor, workload.targets[index])
+            _fill(row, case)
+            yield row
+
+
+def arguments_of(case: Case, mode: str) -> tuple[Any, ...]:
+    """The operands, after a cotangent where train needs one."""
+    result = jax.eval_shape(case.ours, *case.operands)
+    needs_cotangent = mode == "train" and result.shape
+    return (normal(99, result.shape, result.dtype) if needs_cotangent else None, *case.operands)
+
+
+def jitted(function: Function, case: Case, mode: str) -> Any:
+    def run(cotangent: jax.Array | None, *operands: jax.Array) -> list[jax.Array]:
+        if mode == "forward":
+            return [function(*operands)]
+        rest = operands[case.differentiated :]
+        value, pullback = jax.vjp(lambda *x: function(*x, *rest), *operands[: case.differentiated])
+        return [value, *pullback(jnp.ones_like(value) if cotangent is None else cotangent)]
+
+    return jax.jit(run)
+
+
+def _fill(row: Row, case: Case) -> None:
+    arguments = arguments_of(case, row.mode)
+    candidates: dict[str, Callable[[], Any]] = {
+        name: functools.partial(_compile, jitted(function, case, row.mode), arguments)
+        for name, function in {**case.peers, OURS: case.ours}.items()
+    }
+    for name, make in case.torch_peers.items():
+        candidates[name] = functools.partial(_TorchCall, make, case, row.mode, arguments)
+
+    expected = None
+    for name, prepare in candidates.items():
+        try:
+            call = prepare()
+            results = call(*arguments)
+            expected = results if expected is None else expected
+            _check(results, expected)
+            del results
+            row.times[name] = _timing.microseconds(call, *arguments)
+            if isinstance(call, jax.stages.Compiled):
+                analysis: Any = call.memory_analysis()
+                row.temporary_bytes[name] = analysis.temp_size_in_bytes
+        except Exception as error:  # Peers refuse workloads with errors of every type.
+            missing = isinstance(error, ModuleNotFoundError)
+            reason = f"{type(error).__name__}: {error}".splitlines()[0][:200]
+            row.skipped[name] = f"not installed ({error})" if missing else reason
+    gc.collect()
+
+
+def _compile(function: Any, arguments: tuple[Any, ...]) -> jax.stages.Compiled:
+    return function.lower(*arguments).compile()
+
+
+@jax.jit
+def _relative_error(actual: jax.Array, expected: jax.Array) -> jax.Array:
+    actual, expected = actual.astype(jnp.float32), expected.astype(jnp.float32)
+    return jnp.sqrt(jnp.square(actual - expected).sum() / jnp.square(expected).sum())
+
+
+def _check(results: list[Any], expected: list[jax.Array]) -> None:
+    for index, (got, want) in enumerate(zip(results, expected, strict=True)):
+        got = got if isinstance(got, jax.Array) else jnp.from_dlpack(got.detach().contiguous())
+        error = float(_relative_error(got, want))
+        if not error <= _TOLERANCE:
+            raise ArithmeticError(f"output {index} differs from XLA's by {error:.2g} of its norm")
+
+
+class _TorchCall:
+    """A PyTorch peer on the same memory, shaped like a jitted function for JAX's profiler."""
+
+    def __init__(
+        self, make: Callable[[], Function], case: Case, mode: str, arguments: tuple[Any, ...]
+    ) -> None:
+        import torch
+
+        torch.compiler.reset()
+        torch.cuda.empty_cache()
+        torch.set_float32_matmul_precision("high")  # TF32, as in JAX.
+        self._torch, self._function = torch, make()
+        cotangent, *operands = jax.block_until_ready(arguments)
+        self._cotangent = None if cotangent is None else torch.from_dlpack(cotangent)
+        self._operands = [torch.from_dlpack(x) for x in operands]
+        count = case.differentiated if mode == "train" else 0
+        self._leaves = [x.requires_grad_() for x in self._operands[:count]]
+
+    def __call__(self, *_: Any) -> list[Any]:
+        results = [self._function(*self._operands)]
+        if self._leaves:
+            results += self._torch.autograd.grad(results[0], self._leaves, self._cotangent)
+        self._torch.cuda.synchronize()
+        return results
+
+    trace = lower = __call__

@@ -1,0 +1,47 @@
+"""Reads workloads.toml."""
+
+import dataclasses
+import importlib.resources
+import tomllib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from jax_ops.bench import _attention, _ensemble, _layers, _losses
+from jax_ops.bench._case import Case
+
+_FAMILIES: dict[str, Callable[..., Case]] = {
+    "attention": _attention.attention,
+    "kl_div": _losses.kl_div,
+    "avg_pool3d": _layers.avg_pool3d,
+    "batch_fc": _layers.batch_fc,
+    "ensemble_reduce": _ensemble.ensemble_reduce,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    name: str
+    parameters: Mapping[str, Any]
+    targets: Sequence[float | None] = (None, None)
+
+    def build(self) -> Case:
+        return _FAMILIES[self.name.split("/")[0]](**self.parameters)
+
+
+def select(names: Sequence[str]) -> list[Workload]:
+    """The workloads with these names, or in these families; all of them for no names."""
+    text = importlib.resources.files("jax_ops.bench").joinpath("workloads.toml").read_text()
+    workloads = []
+    for family, rows in tomllib.loads(text).items():
+        for name, row in rows.items():
+            targets = row.pop("target", (None, None))
+            workloads.append(Workload(f"{family}/{name}", row, targets))
+
+    def matches(workload: Workload, name: str) -> bool:
+        return name in (workload.name, *workload.name.split("/"))
+
+    for name in names:
+        if not any(matches(workload, name) for workload in workloads):
+            known = ", ".join(workload.name for workload in workloads)
+            raise ValueError(f"No workload or family is named {name!r}. The workloads are: {known}")
+    return [w for w in workloads if not names or any(matches(w, name) for name in names)]
