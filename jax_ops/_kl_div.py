@@ -80,7 +80,7 @@ def _gradient_types(wanted: Wanted) -> dict[str, Any]:
     return {_GRADIENTS[name]: aval.dtype for name, aval in wanted.items()}
 
 
-def _forward(options: Options, operands: Arrays, wanted: Wanted) -> tuple[jax.Array, Arrays]:
+def _forward(options: Options, operands: Arrays, wanted: Wanted) -> tuple[jax.Array, Any]:
     x = operands["log_predictions"]
     classes = x.shape[-1]
     tile = _TILE_BYTES // min(a.dtype.itemsize for a in operands.values())
@@ -90,8 +90,8 @@ def _forward(options: Options, operands: Arrays, wanted: Wanted) -> tuple[jax.Ar
     # A scalar loss nearly always has the cotangent 1, so write its gradients now, while the
     # operands are on chip. The backward kernel then finds nothing to do.
     results = _kernel(options, operands, {"sums": sum_type(x), **_gradient_types(wanted)}, p=parts)
-    loss = results.pop("sums").sum() * options.grad_scale
-    return loss, {**operands, **{f"unit_{name}": grad for name, grad in results.items()}}
+    loss = results["sums"].sum() * options.grad_scale
+    return loss, {**operands, **{f"unit_{name}": results.get(name) for name in _GRADIENTS.values()}}
 
 
 def _backward(options: Options, saved: Arrays, cotangent: jax.Array, wanted: Wanted) -> Arrays:

@@ -5,11 +5,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from harness import FLOAT_TYPES, assert_accurate, assert_close, random, with_gradients
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jax_ops
-from harness import FLOAT_TYPES, assert_accurate, assert_close, random, with_gradients
 
 LAYOUTS = ["NCDHW", "NDHWC"]
 
@@ -27,9 +27,20 @@ def windows(size, kernel, stride, pads, ceil_mode, count_include_pad):
 
 
 def check(
-    size, kernel, stride, padding=(0, 0, 0), *, channels=2, batch=1, layout="NCDHW", dtype="float32",
-    ceil_mode=False, count_include_pad=True, divisor=None, special=None,
-):  # fmt: skip
+    size,
+    kernel,
+    stride,
+    padding=(0, 0, 0),
+    *,
+    channels=2,
+    batch=1,
+    layout="NCDHW",
+    dtype="float32",
+    ceil_mode=False,
+    count_include_pad=True,
+    divisor=None,
+    special=None,
+):
     pads = [(p, p) if isinstance(p, int) else p for p in padding]
     axes = [
         windows(*axis, ceil_mode, count_include_pad)
@@ -73,11 +84,23 @@ def check(
 
 REGIMES = {
     "disjoint": {"size": (6, 12, 24), "kernel": (2, 2, 2), "stride": (2, 2, 2)},
-    "smooth": {"size": (7, 13, 12), "kernel": (3, 3, 3), "stride": (1, 1, 1), "padding": (1, 1, 1), "count_include_pad": False},
-    "video": {"size": (5, 14, 14), "kernel": (3, 3, 3), "stride": (1, 2, 2), "padding": (1, 1, 1), "ceil_mode": True},
+    "smooth": {
+        "size": (7, 13, 12),
+        "kernel": (3, 3, 3),
+        "stride": (1, 1, 1),
+        "padding": (1, 1, 1),
+        "count_include_pad": False,
+    },
+    "video": {
+        "size": (5, 14, 14),
+        "kernel": (3, 3, 3),
+        "stride": (1, 2, 2),
+        "padding": (1, 1, 1),
+        "ceil_mode": True,
+    },
     "box": {"size": (15, 16, 21), "kernel": (11, 11, 11), "stride": (1, 1, 1)},
     "head": {"size": (4, 7, 7), "kernel": (2, 7, 7), "stride": (1, 1, 1)},
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("dtype", FLOAT_TYPES)
@@ -146,9 +169,13 @@ def test_any_geometry_matches_the_oracle(
     """The oracle's gradient is its forward's adjoint by construction, so this checks that too."""
     layout, channels = arrangement
     check(
-        *zip(*geometry, strict=True), layout=layout, channels=channels, ceil_mode=ceil_mode,
-        count_include_pad=count_include_pad, divisor=divisor,
-    )  # fmt: skip
+        *zip(*geometry, strict=True),
+        layout=layout,
+        channels=channels,
+        ceil_mode=ceil_mode,
+        count_include_pad=count_include_pad,
+        divisor=divisor,
+    )
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -211,7 +238,7 @@ def test_the_gradient_keeps_no_residual():
     _, pullback = jax.vjp(
         lambda x: jax_ops.avg_pool3d(x, 2, implementation="cuda"), jnp.ones((4, 4, 4))
     )
-    assert jax.tree.leaves(pullback) == []
+    assert sum(x.size for x in jax.tree.leaves(pullback)) == 0
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._arguments import common
+from jax_ops._sharding import broadcast_over_batch
 
 Operands = dict[str, jax.Array]
 
@@ -86,7 +87,7 @@ def _align(operands: Operands) -> Operands:
     """Gives every operand the batch's rank. Those with a gradient get its whole shape."""
     batch = _check_shapes(operands)
     return {
-        name: jnp.broadcast_to(x, batch + x.shape[-1:])
+        name: broadcast_over_batch(x, batch, 1, like=operands["logits"])
         if name in ("logits", "weights")
         else jnp.expand_dims(x, range(len(batch) + 1 - x.ndim))
         for name, x in operands.items()

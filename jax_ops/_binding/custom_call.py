@@ -126,7 +126,7 @@ def _sharding_attributes(
         f"#sdy.op_sharding_rule<({mappings(operands)})->({mappings(results)}) {{{sizes}}}"
         f"{f' need_replication={{{whole}}}' if whole else ''}, custom>"
     )
-    batch_rank = {"num_batch_dims": ir.StringAttr.get(str(len(leading)))}
+    batch_rank: dict[str, Any] = {"num_batch_dims": ir.StringAttr.get(str(len(leading)))}
     return {
         "mhlo.frontend_attributes": ir.DictAttr.get(batch_rank),
         "sdy.sharding_rule": ir.Attribute.parse(rule),

@@ -21,6 +21,7 @@ from jax.typing import DTypeLike
 
 from jax_ops._binding import custom_call, extension
 from jax_ops._binding.signature import Call, Signature
+from jax_ops._sharding import leave_to_compiler
 
 
 class Kernel:
@@ -55,7 +56,9 @@ class Kernel:
         `options` is a named tuple with an `implementation`; its numbers become FFI attributes.
         `results` gives element types, and `extents` the axes that only results have.
         """
-        present = {name: x for name, x in operands.items() if x is not None}
+        given = [(name, x) for name, x in operands.items() if x is not None]
+        # The partitioner follows the first operand's sharding, so that must be a full-sized one.
+        present = dict(sorted(given, key=lambda item: item[0] in self._signature.shared))
         types = {name: np.dtype(dtype) for name, dtype in results.items() if dtype is not None}
         for name, x in present.items():
             axes = self._signature.axes[name]
@@ -155,20 +158,13 @@ class Kernel:
                 for name, dtype in call.results
             ]
 
-        def batched(*arrays: jax.Array) -> list[jax.Array]:
+        def batched(arrays: Sequence[jax.Array]) -> list[jax.Array]:
             mapped: Callable[..., list[jax.Array]] = element
             for _ in batch:
                 mapped = jax.vmap(mapped)
             return mapped(*(jnp.broadcast_to(x, batch + x.shape[len(batch) :]) for x in arrays))
 
-        mesh = result_avals[0].sharding.mesh
-        if not mesh.explicit_axes:
-            return batched(*operands)
-        # References do not say how each of their steps is sharded, so leave that to the compiler.
-        with jax.sharding.use_abstract_mesh(mesh):
-            specs = [aval.sharding.spec for aval in result_avals]
-            automatic = jax.sharding.auto_axes(batched, axes=mesh.explicit_axes, out_sharding=specs)
-            return automatic(*operands)
+        return leave_to_compiler(batched, operands, [aval.sharding.spec for aval in result_avals])
 
     def _lower_reference(self, ctx: Any, *operands: Any, call: Call) -> Any:
         return mlir.lower_fun(self._run_reference)(ctx, *operands, call=call)

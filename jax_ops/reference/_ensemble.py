@@ -71,7 +71,7 @@ def finish(options: Options, total: jax.Array) -> jax.Array:
 def locate(
     size: int, lengths: jax.Array, offsets: jax.Array | None
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Each segment's unsigned begin and end, both 0 if it has no logits, and whether it is valid."""
+    """Each segment's unsigned begin and end, both 0 if it has no logits, and its validity."""
     counts = jnp.maximum(lengths, 0).astype(jnp.uint32)
     last = jnp.uint32(_LAST_POSITION)
     if offsets is None:

@@ -1,0 +1,38 @@
+"""Helpers for meshes with Explicit axes, where a sharding is part of an array's type."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+
+
+def leave_to_compiler(function: Callable[..., Any], operands: Any, result_specs: Any) -> Any:
+    """`function(operands)`, for a function that does not say how each of its steps is sharded."""
+    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(operands))
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    if mesh is None:
+        return function(operands)
+    with jax.sharding.use_abstract_mesh(mesh):
+        automatic = jax.sharding.auto_axes(
+            function, axes=mesh.explicit_axes, out_sharding=result_specs
+        )
+        return automatic(operands)
+
+
+def leading_spec(x: jax.Array, rank: int) -> PartitionSpec:
+    return PartitionSpec(*tuple(jax.typeof(x).sharding.spec)[:rank])
+
+
+def broadcast_over_batch(
+    x: jax.Array, batch: tuple[int, ...], core_rank: int, like: jax.Array
+) -> jax.Array:
+    """Gives `x` the batch axes, sharded as in `like`, so that its gradient is not gathered."""
+    shape = batch + x.shape[x.ndim - core_rank :]
+    spec = leading_spec(like, len(batch))
+    if x.shape == shape or like.shape[: len(batch)] != batch or not any(spec):
+        return jnp.broadcast_to(x, shape)
+    return jnp.broadcast_to(
+        x, shape, out_sharding=NamedSharding(jax.typeof(like).sharding.mesh, spec)
+    )
