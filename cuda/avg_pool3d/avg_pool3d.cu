@@ -18,7 +18,7 @@ cudaError_t LaunchAvgPool3d(const AvgPool3dArgs& args, cudaStream_t stream) {
   // With whole vectors of channels, a thread can sum a small box alone.
   const bool has_vectors = args.channels * SizeOf(args.type) % 16 == 0;
   const bool is_small_box = g.height.most_taps * g.width.most_taps <= 16 || g.width.results == 1;
-  if ((has_vectors && is_small_box) || !FitsRows(args) || 0) return LaunchColumns(args, stream);
+  if ((has_vectors && is_small_box) || !FitsRows(args)) return LaunchColumns(args, stream);
   return LaunchRows(args, stream);
 }
 

@@ -54,7 +54,8 @@ struct Axis : PoolAxis {
 
   // The most sources that `count` consecutive results can need.
   int64_t Reach(int64_t count, bool backward) const {
-    const int64_t reach = backward ? (count + kernel - 2) / stride + 1 : (count - 1) * stride + kernel;
+    const int64_t reach =
+        backward ? (count + kernel - 2) / stride + 1 : (count - 1) * stride + kernel;
     return std::min<int64_t>(reach, sources);
   }
 };
@@ -83,7 +84,8 @@ struct Gather {
         source_plane(height.sources * source_row),
         result_plane(height.results * result_row) {
     for (const Axis* axis : {&depth, &height, &width}) {
-      const bool all_whole = axis->Count(0) == axis->kernel && axis->Count(axis->output - 1) == axis->kernel;
+      const bool all_whole =
+          axis->Count(0) == axis->kernel && axis->Count(axis->output - 1) == axis->kernel;
       divisor *= all_whole || axis->output == 1 ? axis->Count(0) : 0;
     }
     if (args.divisor_override != 0) divisor = args.divisor_override;
@@ -137,7 +139,8 @@ class DepthMarch {
 #pragma unroll
     for (S& sum : sums) sum = 0;
 #pragma unroll 1
-    for (int z = remembers ? max(next_, taps.first) : taps.first; z < taps.first + taps.count; ++z) {
+    for (int z = remembers ? max(next_, taps.first) : taps.first; z < taps.first + taps.count;
+         ++z) {
       S plane[N] = {};
       add_plane(z, g.Weight<kBackward, S>(g.depth, z), plane);
 #pragma unroll
@@ -153,7 +156,8 @@ class DepthMarch {
 #pragma unroll
     for (int r = 0; r < kDepth; ++r) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) if (r == slot) sums[i] += latest_[r][i];
+      for (int i = 0; i < N; ++i)
+        if (r == slot) sums[i] += latest_[r][i];
     }
   }
 
@@ -176,7 +180,7 @@ inline int ChooseMarch(const Gather& g, int64_t marchers, int64_t resident_march
     const double cost = (std::max(waves, 1.0) + 0.5) * (march + ramp - 0.5);
     if (cost < best_cost) best = march, best_cost = cost;
   }
-  return std::min(results, best);
+  return best;
 }
 
 // The three kernels. avg_pool3d.cu chooses among them.

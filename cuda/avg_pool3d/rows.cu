@@ -10,14 +10,17 @@
 namespace jax_ops::pooling {
 namespace {
 
-constexpr int kColumns = 4;  // Source columns that a thread sums.
+constexpr int kColumns = 4;    // Source columns that a thread sums.
+constexpr int kLookahead = 2;  // Planes.
 constexpr int kShallow = 3, kDeep = 12;
 
 // Results that a thread writes for each plane. A strided backward has more of them than sources.
 constexpr int ItemsPerThread(bool backward, bool deep) { return backward && !deep ? 8 : 4; }
 
 // Deep windows have tall halos too, so they get the largest tiles that their registers allow.
-constexpr int MaxThreads(bool deep, int element_bytes) { return deep && element_bytes < 8 ? 512 : 256; }
+constexpr int MaxThreads(bool deep, int element_bytes) {
+  return deep && element_bytes < 8 ? 512 : 256;
+}
 
 struct Tiling {
   int rows, width;  // In results.
@@ -29,13 +32,16 @@ struct Params {
   Gather gather;
   Tiling tile;
   Divisor by_lanes, by_tile_row, by_channels;
-  int row_tiles, width_tiles, march, marches, lookahead;
+  int row_tiles, width_tiles, march, marches;
 };
 
 // With kAligned a thread's columns are adjacent and move as one vector; otherwise they are `lanes`
 // apart, so that single elements still coalesce.
 template <typename T, bool kBackward, bool kAligned, int kDepth>
-__global__ void __launch_bounds__(MaxThreads(kDepth == kDeep, sizeof(T)), kDepth == kDeep || sizeof(T) == 8 ? 1 : kBackward && !kAligned ? 2 : 3)
+__global__ void __launch_bounds__(MaxThreads(kDepth == kDeep, sizeof(T)),
+                                  kDepth == kDeep || sizeof(T) == 8 ? 1
+                                  : kBackward && !kAligned          ? 2
+                                                                    : 3)
     RowsKernel(const __grid_constant__ Params p) {
   using S = Sum<T>;
   constexpr int kItems = ItemsPerThread(kBackward, kDepth == kDeep);
@@ -65,9 +71,9 @@ __global__ void __launch_bounds__(MaxThreads(kDepth == kDeep, sizeof(T)), kDepth
   const Taps last_planes = g.depth.TapsOf<kBackward>(d_end - 1);
   const auto add_plane = [&](int z, S plane_weight, S(&sums)[kColumns]) {
     const T* source = box + int64_t{z} * g.source_plane;
-    if (z + p.lookahead < last_planes.first + last_planes.count && p.lookahead) {
+    if (z + kLookahead < last_planes.first + last_planes.count) {
       // The barrier in each step leaves too few loads in flight, so ask for a later plane now.
-      const T* const later = source + int64_t{p.lookahead} * g.source_plane;
+      const T* const later = source + int64_t{kLookahead} * g.source_plane;
       if (rows.count > 0) ptx::PrefetchToL2(later + (rows.count - 1) * g.source_row);
       if (rows.count > 1) ptx::PrefetchToL2(later + (rows.count / 2 - 1) * g.source_row);
     }
@@ -86,10 +92,11 @@ __global__ void __launch_bounds__(MaxThreads(kDepth == kDeep, sizeof(T)), kDepth
       }
 #pragma unroll
       for (int y = 0; y < kRowsInFlight; ++y) {
-        const S weight =
-            plane_weight * g.Weight<kBackward, S>(g.height, rows.first + min(y0 + y, rows.count - 1));
+        const S weight = plane_weight *
+                         g.Weight<kBackward, S>(g.height, rows.first + min(y0 + y, rows.count - 1));
 #pragma unroll
-        for (int i = 0; i < kColumns; ++i) stretch[i] += weight * (kAligned ? taps[y][0][i] : taps[y][i][0]);
+        for (int i = 0; i < kColumns; ++i)
+          stretch[i] += weight * (kAligned ? taps[y][0][i] : taps[y][i][0]);
       }
       if (kLong && y0 % kStretch == 0) MoveInto(sums, stretch);
     }
@@ -100,7 +107,8 @@ __global__ void __launch_bounds__(MaxThreads(kDepth == kDeep, sizeof(T)), kDepth
 #pragma unroll
   for (int i = 0; i < kColumns; ++i) {
     const int w = p.by_channels.Divide(column0 + offset + i * spacing);
-    column_weights[i] = g.uniform ? 1 / static_cast<S>(g.divisor) : g.Weight<kBackward, S>(g.width, w);
+    column_weights[i] =
+        g.uniform ? 1 / static_cast<S>(g.divisor) : g.Weight<kBackward, S>(g.width, w);
   }
 
   // Second stage: this thread's results. One that is outside the tile has no destination.
@@ -171,7 +179,8 @@ Tiling ChooseTiling(const Gather& g, bool backward, int element_bytes) {
   for (int pieces = 1; pieces <= g.width.results; pieces += CeilDiv(pieces, 4)) {
     const int width = CeilDiv(g.width.results, pieces);
     // Unless a tile spans the row, its first column is rounded down to a whole vector.
-    const int64_t columns = pieces == 1 ? g.source_row : g.width.Reach(width, backward) * g.channels + kColumns - 1;
+    const int64_t columns =
+        pieces == 1 ? g.source_row : g.width.Reach(width, backward) * g.channels + kColumns - 1;
     const int64_t lanes = CeilDiv(columns, kColumns);
     const int64_t row_threads = std::max<int64_t>(lanes, CeilDiv(width * g.channels, items));
     if (row_threads > most_threads) continue;
@@ -188,19 +197,25 @@ Tiling ChooseTiling(const Gather& g, bool backward, int element_bytes) {
 template <typename T, bool kBackward>
 cudaError_t LaunchTyped(const Gather& g, cudaStream_t stream) {
   const Tiling tile = ChooseTiling(g, kBackward, sizeof(T));
-  Params p{g, tile, Divisor(tile.lanes), Divisor(tile.width * g.channels), Divisor(g.channels),
-           CeilDiv(g.height.results, tile.rows), CeilDiv(g.width.results, tile.width)};
-  const bool aligned = g.source_row % kColumns == 0 && AreAligned(alignof(Vector<T, kColumns>), g.source);
-  void (*kernel)(Params) =
-      aligned ? RowsKernel<T, kBackward, true, kShallow> : RowsKernel<T, kBackward, false, kShallow>;
+  Params p{g,
+           tile,
+           Divisor(tile.lanes),
+           Divisor(tile.width * g.channels),
+           Divisor(g.channels),
+           CeilDiv(g.height.results, tile.rows),
+           CeilDiv(g.width.results, tile.width)};
+  const bool aligned =
+      g.source_row % kColumns == 0 && AreAligned(alignof(Vector<T, kColumns>), g.source);
+  void (*kernel)(Params) = aligned ? RowsKernel<T, kBackward, true, kShallow>
+                                   : RowsKernel<T, kBackward, false, kShallow>;
   if (IsDeep(g)) {
-    kernel = aligned ? RowsKernel<T, kBackward, true, kDeep> : RowsKernel<T, kBackward, false, kDeep>;
+    kernel =
+        aligned ? RowsKernel<T, kBackward, true, kDeep> : RowsKernel<T, kBackward, false, kDeep>;
   }
   const size_t shared_bytes = 2 * tile.rows * tile.lanes * kColumns * sizeof(Sum<T>);
   const int64_t marchers = g.volumes * p.row_tiles * p.width_tiles;
   p.march = ChooseMarch(g, marchers, ResidentBlocks(kernel, tile.threads, shared_bytes));
   p.marches = CeilDiv(g.depth.results, p.march);
-  p.lookahead = 2;
   return Launch(kernel, {marchers * p.marches, tile.threads, shared_bytes}, stream, p);
 }
 
@@ -209,7 +224,8 @@ cudaError_t LaunchTyped(const Gather& g, cudaStream_t stream) {
 bool FitsRows(const AvgPool3dArgs& args) {
   const Gather g(args);
   // A block needs a plane large enough to keep a warp busy.
-  return ChooseTiling(g, args.backward, SizeOf(args.type)).rows > 0 && std::max(g.source_plane, g.result_plane) >= 96;
+  return ChooseTiling(g, args.backward, SizeOf(args.type)).rows > 0 &&
+         std::max(g.source_plane, g.result_plane) >= 96;
 }
 
 cudaError_t LaunchRows(const AvgPool3dArgs& args, cudaStream_t stream) {

@@ -98,7 +98,8 @@ __global__ void __launch_bounds__(kThreads, 2) WindowsKernel(const __grid_consta
   __shared__ S partial[N][kThreads];
   const Gather& g = p.gather;
   const int team_size = p.lanes * p.sharers, split = blockIdx.x % p.splits;
-  const int64_t team = int64_t{blockIdx.x / p.splits} * (kThreads / team_size) + threadIdx.x / team_size;
+  const int64_t team =
+      int64_t{blockIdx.x / p.splits} * (kThreads / team_size) + threadIdx.x / team_size;
   const int64_t index = team / p.channel_tiles;
   const int channel = ((team - index * p.channel_tiles) * p.lanes + threadIdx.x % p.lanes) * N;
   const int sharer = threadIdx.x % team_size / p.lanes;
@@ -111,7 +112,8 @@ __global__ void __launch_bounds__(kThreads, 2) WindowsKernel(const __grid_consta
     if constexpr (kContiguous) {
       sums[0] = SumRun<T>(g, window, rank, ranks);
     } else {
-      AddTaps(p, window, static_cast<const T*>(g.source) + window.first_source + channel, rank, ranks, sums);
+      AddTaps(p, window, static_cast<const T*>(g.source) + window.first_source + channel, rank,
+              ranks, sums);
     }
   }
   for (int half = p.sharers / 2; half > 0; half /= 2) {
@@ -148,12 +150,14 @@ __global__ void __launch_bounds__(kThreads) MergeKernel(const __grid_constant__ 
   }
   sum = LaneSum(sum);
   if (!active || LaneIndex() != 0) return;
-  static_cast<T*>(g.result)[output] = static_cast<T>(Divide<T>(sum, Window(g, output / g.channels).divisor));
+  static_cast<T*>(g.result)[output] =
+      static_cast<T>(Divide<T>(sum, Window(g, output / g.channels).divisor));
 }
 
 template <typename T, int N, bool kContiguous>
 cudaError_t LaunchTyped(const Gather& g, const AvgPool3dArgs& args, cudaStream_t stream) {
-  Params p{g, g.volumes * g.depth.results * g.height.results * g.width.results, args.splits, args.split_sums};
+  Params p{g, g.volumes * g.depth.results * g.height.results * g.width.results, args.splits,
+           args.split_sums};
   p.by_width = Divisor(g.width.most_taps);
   p.by_height = Divisor(g.height.most_taps);
   const int vectors = g.channels / N;
@@ -174,7 +178,8 @@ cudaError_t LaunchTyped(const Gather& g, const AvgPool3dArgs& args, cudaStream_t
   const int64_t blocks = CeilDiv(teams, kThreads / (p.lanes * p.sharers)) * p.splits;
   const cudaError_t error = Launch(kernel, {blocks, kThreads}, stream, p);
   if (error || p.splits == 1) return error;
-  return Launch(MergeKernel<T>, {CeilDiv(p.windows * g.channels, kThreads / kWarpSize), kThreads}, stream, p);
+  return Launch(MergeKernel<T>, {CeilDiv(p.windows * g.channels, kThreads / kWarpSize), kThreads},
+                stream, p);
 }
 
 }  // namespace

@@ -10,40 +10,47 @@ namespace jax_ops::batch_fc {
 
 inline constexpr int kWarps = 8, kThreads = kWarps * kWarpSize;
 
+// A tile's place in shared memory. One that the launch does not need has no pitch.
+struct TilePlace {
+  int offset = 0, pitch = 0;
+  int bytes = 0;  // A second buffer follows the first.
+
+  template <typename T>
+  __device__ Tile<T> Get(int buffer = 0) const {
+    return {reinterpret_cast<T*>(DynamicSharedMemory() + offset + buffer * bytes), pitch};
+  }
+};
+
+struct Layout {
+  TilePlace x, y;  // Backward, y is its gradient.
+  TilePlace x_grad, weight, weight_transposed, bias;
+  int bytes = 0;
+
+  template <typename Product>
+  TilePlace Take(int rows, int width, int buffers = 1) {
+    // Products read whole blocks of 16 columns, which on the last row may pass the pitch.
+    const int pitch = Product::Pitch(width),
+              size = (rows * pitch + 16) * sizeof(typename Product::T);
+    bytes += buffers * size;
+    return {bytes - buffers * size, pitch, size};
+  }
+
+  template <typename Product>
+  void TakeForwardParameters(const BatchFcArgs& args) {
+    weight_transposed = Take<Product>(RoundUp(args.outputs, 16), args.inputs);
+    bias = Take<Product>(2, RoundUp(args.outputs, 16));  // Two rows hold one in the sum type.
+  }
+};
+
 struct NarrowParams : BatchFcArgs {
   RowCopy input_rows, output_rows;
   Divisor input_blocks, output_blocks, by_outputs;  // Blocks of 16 columns.
   int tile_rows;
   int runs;  // Blocks to a layer.
   int64_t run_rows;
-  int shared_bytes;
-};
+  Layout layout;
 
-// Hands out shared memory. The host runs the same layout with no memory, to learn its size.
-template <typename Product>
-class Arena {
- public:
-  using T = typename Product::T;
-
-  __host__ __device__ explicit Arena(char* memory) : memory_(memory) {}
-
-  __host__ __device__ Tile<T> TakeTile(int rows, int width) {
-    // Products read whole blocks of 16 columns, which on the last row may pass the pitch.
-    return {Take<T>(rows * Product::Pitch(width) + 16), Product::Pitch(width)};
-  }
-
-  template <typename U>
-  __host__ __device__ U* Take(int count) {
-    const int begin = used_;
-    used_ += RoundUp(count * static_cast<int>(sizeof(U)), 16);
-    return reinterpret_cast<U*>(memory_ + begin);
-  }
-
-  __host__ __device__ int used() const { return used_; }
-
- private:
-  char* memory_;
-  int used_ = 0;
+  Grid grid() const { return {layers() * runs, kThreads, static_cast<size_t>(layout.bytes)}; }
 };
 
 // The block's instances.
@@ -77,20 +84,21 @@ __device__ inline void ClearSharedMemory(int bytes) {
   __syncthreads();  // The zeros are written before anything else is.
 }
 
-// Any destination may be null. `transposed` is [outputs, inputs].
+// Loads those that the layout has room for.
 template <typename T>
-__device__ void LoadParameters(const NarrowParams& p, int64_t layer, Tile<T> plain,
-                               Tile<T> transposed, Sum<T>* bias) {
+__device__ void LoadParameters(const NarrowParams& p, int64_t layer) {
+  const Tile<T> plain = p.layout.weight.Get<T>(), transposed = p.layout.weight_transposed.Get<T>();
   const T* const weight = p.Parameter<T>(p.weight, layer, p.inputs * p.outputs);
 #pragma unroll 8
   for (int index = threadIdx.x; index < p.inputs * p.outputs; index += kThreads) {
     const auto [i, o] = p.by_outputs.DivMod(index);
     const T value = weight[index];
-    if (plain.data) *plain.At(i, o) = value;
-    if (transposed.data) *transposed.At(o, i) = value;
+    if (plain.pitch) *plain.At(i, o) = value;
+    if (transposed.pitch) *transposed.At(o, i) = value;
   }
-  if (bias && p.bias.data && static_cast<int>(threadIdx.x) < p.outputs) {
-    bias[threadIdx.x] = static_cast<Sum<T>>(p.Parameter<T>(p.bias, layer, p.outputs)[threadIdx.x]);
+  if (p.layout.bias.pitch && p.bias.data && static_cast<int>(threadIdx.x) < p.outputs) {
+    p.layout.bias.Get<Sum<T>>().data[threadIdx.x] =
+        static_cast<Sum<T>>(p.Parameter<T>(p.bias, layer, p.outputs)[threadIdx.x]);
   }
 }
 
@@ -99,11 +107,14 @@ __device__ void LoadParameters(const NarrowParams& p, int64_t layer, Tile<T> pla
 template <typename Product, typename T, typename Take>
 __device__ __forceinline__ void MultiplyTile(Tile<T> tile, int rows, int depth, Tile<T> matrix,
                                              int width, const Divisor& blocks, Take take) {
-  for (int item = WarpIndex(); item < CeilDiv(rows, 16) * blocks.value(); item += kWarps) {
+  const int items = (rows + 15) / 16u * blocks.value();
+#pragma unroll 1
+  for (int item = WarpIndex(); item < items; item += kWarps) {
     const auto [row_block, column_block] = blocks.DivMod(item);
     const int row0 = 16 * row_block, column0 = 16 * column_block;
     typename Product::Sums sums = {};
-    Product::AddRowsByRows(sums, {tile.At(row0, 0), tile.pitch}, {matrix.At(column0, 0), matrix.pitch}, depth);
+    Product::AddRowsByRows(sums, {tile.At(row0, 0), tile.pitch},
+                           {matrix.At(column0, 0), matrix.pitch}, depth);
     Product::ForEachPair(sums, [&](int row, int column, Sum<T> first, Sum<T> second) {
       if (column0 + column < width) take(row0 + row, column0 + column, first, second);
     });
@@ -116,28 +127,31 @@ __device__ void StorePair(T* destination, Sum<T> first, Sum<T> second) {
   Vector<T, 2>::From(pair).Store(destination);
 }
 
-// Sizes the tiles and the runs. `Layout(params, arena)` takes what the kernel needs.
-template <typename Product, typename Layout>
-NarrowParams PlanNarrow(const BatchFcArgs& args, void (*kernel)(NarrowParams), int blocks_per_multiprocessor,
-                        int64_t most_runs) {
+// Sizes the tiles and the runs. `lay_out(tile_rows)` gives the kernel's Layout.
+template <typename Product, typename LayOut>
+NarrowParams PlanNarrow(const BatchFcArgs& args, void (*kernel)(NarrowParams),
+                        int blocks_per_multiprocessor, int64_t most_runs, LayOut lay_out) {
   constexpr int kSize = sizeof(typename Product::T);
   NarrowParams p{args,
-                 RowCopy(args.inputs * kSize, args.RowStep(), args.x, args.x_grad),
-                 RowCopy(args.outputs * kSize, args.RowStep(), args.y, args.y_grad),
+                 RowCopy(kThreads, args.inputs * kSize, Product::Pitch(args.inputs) * kSize,
+                         args.RowStep(), args.x, args.x_grad),
+                 RowCopy(kThreads, args.outputs * kSize, Product::Pitch(args.outputs) * kSize,
+                         args.RowStep(), args.y, args.y_grad),
                  Divisor(CeilDiv(args.inputs, 16)),
                  Divisor(CeilDiv(args.outputs, 16)),
                  Divisor(args.outputs)};
   const size_t budget = CurrentDevice().shared_bytes_per_block / blocks_per_multiprocessor - 1024;
   for (p.tile_rows = 512;; p.tile_rows /= 2) {
-    Arena<Product> arena(nullptr);
-    Layout(p, arena);
-    p.shared_bytes = arena.used();
-    const bool fits = arena.used() <= static_cast<int>(p.tile_rows > 64 ? budget : CurrentDevice().shared_bytes_per_block);
+    p.layout = lay_out(p.tile_rows);
+    const bool fits =
+        p.layout.bytes <=
+        static_cast<int>(p.tile_rows > 64 ? budget : CurrentDevice().shared_bytes_per_block);
     if (p.tile_rows == 16 || (fits && p.tile_rows / 2 < p.instances)) break;
   }
   // Loading the weight and filling the pipeline cost about two tiles.
-  const int64_t resident = ResidentBlocks(kernel, kThreads, p.shared_bytes);
-  const int64_t runs = CountRuns(CeilDiv(p.instances, p.tile_rows), p.layers(), resident, 2, most_runs);
+  const int64_t resident = ResidentBlocks(kernel, kThreads, p.layout.bytes);
+  const int64_t runs =
+      CountRuns(CeilDiv(p.instances, p.tile_rows), p.layers(), resident, 2, most_runs);
   p.run_rows = RoundUp(CeilDiv(p.instances, runs), 32);
   p.runs = CeilDiv(p.instances, p.run_rows);
   return p;

@@ -10,33 +10,20 @@ namespace batch_fc {
 namespace {
 
 template <typename Product>
-struct Layout {
-  using T = typename Product::T;
-  Tile<T> weight{}, weight_transposed{}, x_even{}, x_odd{}, grad_even, grad_odd, x_grad{};
-  Sum<T>*bias = nullptr, *exchange;
-
-  __host__ __device__ Layout(const NarrowParams& p, Arena<Product>& arena) {
-    // Used only at the end, when the tiles are dead, so it lies over them.
-    exchange = Arena<Product>(arena).template Take<Sum<T>>(0);
-    const bool activated = p.activation != Activation::kNone;
-    grad_even = arena.TakeTile(p.tile_rows, p.outputs);
-    grad_odd = arena.TakeTile(p.tile_rows, p.outputs);
-    if (p.weight_grad || activated) {
-      x_even = arena.TakeTile(p.tile_rows, p.inputs);
-      x_odd = arena.TakeTile(p.tile_rows, p.inputs);
-    }
-    if (p.x_grad) {
-      weight = arena.TakeTile(RoundUp(p.inputs, 16), p.outputs);
-      x_grad = arena.TakeTile(p.tile_rows, p.inputs);
-    }
-    if (activated) {
-      weight_transposed = arena.TakeTile(RoundUp(p.outputs, 16), p.inputs);
-      bias = arena.template Take<Sum<T>>(RoundUp(p.outputs, 16));
-    }
-    const int exchange_bytes = (kWarps + 1) * 256 * sizeof(Sum<T>);
-    if (arena.used() < exchange_bytes) arena.template Take<char>(exchange_bytes - arena.used());
+Layout LayOut(const BatchFcArgs& args, int rows) {
+  const bool activated = args.activation != Activation::kNone;
+  Layout layout;
+  layout.y = layout.Take<Product>(rows, args.outputs, 2);
+  if (args.weight_grad || activated) layout.x = layout.Take<Product>(rows, args.inputs, 2);
+  if (args.x_grad) {
+    layout.weight = layout.Take<Product>(RoundUp(args.inputs, 16), args.outputs);
+    layout.x_grad = layout.Take<Product>(rows, args.inputs);
   }
-};
+  if (activated) layout.TakeForwardParameters<Product>(args);
+  // At the end, the warps exchange their sums over the tiles.
+  layout.bytes = std::max<int>(layout.bytes, (kWarps + 1) * 256 * sizeof(typename Product::S));
+  return layout;
+}
 
 // The warps' 16x16 blocks of dW. With fewer blocks than warps, several warps share one by rows.
 template <typename Product>
@@ -54,9 +41,10 @@ class WeightGrad {
   __device__ void Add(const NarrowParams& p, Tile<T> x, Tile<T> grad, int rows) {
     ForEachBlock(p, [&](auto& total, int input0, int output0) {
       typename Product::Sums sums = {};  // Summing each tile apart keeps a long run accurate.
-#pragma unroll 2
+#pragma unroll 1
       for (int row = 16 * sharer_; row < rows; row += 16 * sharers_) {
-        Product::AddColumnsByColumns(sums, {x.At(row, input0), x.pitch}, {grad.At(row, output0), grad.pitch});
+        Product::AddColumnsByColumns(sums, {x.At(row, input0), x.pitch},
+                                     {grad.At(row, output0), grad.pitch});
       }
 #pragma unroll
       for (int i = 0; i < 8; ++i) total[i / 4][i % 4] += sums[i / 4][i % 4];
@@ -71,7 +59,8 @@ class WeightGrad {
       for (int other = 1; other < sharers_; ++other) {
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
-          totals_[0][i / 4][i % 4] += exchange[i * kThreads + threadIdx.x + other * blocks_ * kWarpSize];
+          totals_[0][i / 4][i % 4] +=
+              exchange[i * kThreads + threadIdx.x + other * blocks_ * kWarpSize];
         }
       }
     }
@@ -85,7 +74,9 @@ class WeightGrad {
   }
 
  private:
-  static constexpr int kMostBlocks = sizeof(T) == 2 ? 4 : sizeof(T) == 4 ? 3 : 2;  // See FitsNarrow.
+  static constexpr int kMostBlocks = sizeof(T) == 2   ? 4
+                                     : sizeof(T) == 4 ? 3
+                                                      : 2;  // See FitsNarrow.
 
   template <typename Visit>
   __device__ __forceinline__ void ForEachBlock(const NarrowParams& p, Visit visit) {
@@ -107,25 +98,25 @@ __global__ void __launch_bounds__(kThreads, sizeof(typename Product::T) < 8 ? 2 
     BackwardKernel(const __grid_constant__ NarrowParams p) {
   using T = typename Product::T;
   using S = Sum<T>;
-  Arena<Product> arena(DynamicSharedMemory());
-  const Layout<Product> shared(p, arena);
+  const Layout& layout = p.layout;
+  const Tile<T> x_grad = layout.x_grad.Get<T>();
   const Run run(p);
-  const auto x_tile = [&](bool odd) { return odd ? shared.x_odd : shared.x_even; };
-  const auto grad_tile = [&](bool odd) { return odd ? shared.grad_odd : shared.grad_even; };
   const auto prefetch = [&](int64_t done, bool odd) {
     if (done < run.rows) {
       const int rows = run.TileRows(p, done);
-      p.output_rows.Load(grad_tile(odd), run.Rows(p, static_cast<const T*>(p.y_grad), p.outputs, done), rows);
-      if (x_tile(odd).data) {
-        p.input_rows.Load(x_tile(odd), run.Rows(p, static_cast<const T*>(p.x), p.inputs, done), rows);
+      p.output_rows.Load(layout.y.Get<T>(odd).data,
+                         run.Rows(p, static_cast<const T*>(p.y_grad), p.outputs, done), rows);
+      if (layout.x.pitch) {
+        p.input_rows.Load(layout.x.Get<T>(odd).data,
+                          run.Rows(p, static_cast<const T*>(p.x), p.inputs, done), rows);
       }
     }
     ptx::CommitCopies();
   };
-  ClearSharedMemory(p.shared_bytes);
+  ClearSharedMemory(layout.bytes);
   prefetch(0, false);
   prefetch(p.tile_rows, true);
-  LoadParameters<T>(p, run.layer, shared.weight, shared.weight_transposed, shared.bias);
+  LoadParameters<T>(p, run.layer);
 
   WeightGrad<Product> weight_grad(p);
   // For db, a thread sums one column of every `bias_sharers`-th row.
@@ -136,17 +127,18 @@ __global__ void __launch_bounds__(kThreads, sizeof(typename Product::T) < 8 ? 2 
   bool odd = false;
   for (int64_t done = 0; done < run.rows; done += p.tile_rows, odd = !odd) {
     const int rows = run.TileRows(p, done);
-    const Tile<T> x = x_tile(odd), grad = grad_tile(odd);
+    const Tile<T> x = layout.x.Get<T>(odd), grad = layout.y.Get<T>(odd);
     ptx::WaitForCopies<1>();
     __syncthreads();  // These tiles have landed, and the last tile of dx has been read.
     if (p.activation != Activation::kNone) {
       MultiplyTile<Product>(
-          x, rows, p.inputs, shared.weight_transposed, p.outputs, p.output_blocks,
+          x, rows, p.inputs, layout.weight_transposed.Get<T>(), p.outputs, p.output_blocks,
           [&](int row, int column, S first, S second) {
             if (row >= rows) return;
             const auto outer = Vector<T, 2>::Load(grad.At(row, column));
             const auto inner = [&](int i, S product) {
-              const S slope = Activate(p.activation, product + shared.bias[column + i]).slope;
+              const S slope =
+                  Activate(p.activation, product + layout.bias.Get<S>().data[column + i]).slope;
               return column + i < p.outputs && slope != 0 ? outer[i] * slope : 0;
             };
             StorePair(grad.At(row, column), inner(0, first), inner(1, second));
@@ -154,36 +146,40 @@ __global__ void __launch_bounds__(kThreads, sizeof(typename Product::T) < 8 ? 2 
       __syncthreads();  // The tile holds g instead of dy.
     }
     if (p.x_grad) {
-      MultiplyTile<Product>(grad, rows, p.outputs, shared.weight, p.inputs, p.input_blocks,
+      MultiplyTile<Product>(grad, rows, p.outputs, layout.weight.Get<T>(), p.inputs, p.input_blocks,
                             [&](int row, int column, S first, S second) {
-                              StorePair(shared.x_grad.At(row, column), first, second);
+                              StorePair(x_grad.At(row, column), first, second);
                             });
     }
     if (p.weight_grad) weight_grad.Add(p, x, grad, rows);
     if (p.bias_grad && bias_sharer < bias_sharers) {
       S sum = 0;
 #pragma unroll 4
-      for (int row = bias_sharer; row < rows; row += bias_sharers) sum += static_cast<S>(*grad.At(row, bias_column));
+      for (int row = bias_sharer; row < rows; row += bias_sharers)
+        sum += static_cast<S>(*grad.At(row, bias_column));
       bias_grad += sum;
     }
     __syncthreads();  // dx is written, and these tiles have been read.
     prefetch(done + 2 * p.tile_rows, odd);
     if (p.x_grad) {
-      p.input_rows.Store(shared.x_grad, run.Rows(p, static_cast<T*>(p.x_grad), p.inputs, done), rows);
+      p.input_rows.Store(x_grad.data, run.Rows(p, static_cast<T*>(p.x_grad), p.inputs, done), rows);
     }
   }
 
   if (!p.partials) return;
-  S* const partial = static_cast<S*>(p.partials) + (run.layer * p.runs + run.index) * (p.inputs + 1) * p.outputs;
-  S* const bias_exchange = shared.exchange + kWarps * 256;
+  S* const partial =
+      static_cast<S*>(p.partials) + (run.layer * p.runs + run.index) * (p.inputs + 1) * p.outputs;
+  S* const exchange = reinterpret_cast<S*>(DynamicSharedMemory());
+  S* const bias_exchange = exchange + kWarps * 256;
   __syncthreads();  // The tiles, which the exchange lies over, have been read.
   bias_exchange[threadIdx.x] = bias_grad;
   __syncthreads();  // Every thread's share of db is written.
   if (bias_sharer == 0) {
-    for (int other = 1; other < bias_sharers; ++other) bias_grad += bias_exchange[other * p.outputs + bias_column];
+    for (int other = 1; other < bias_sharers; ++other)
+      bias_grad += bias_exchange[other * p.outputs + bias_column];
     partial[p.inputs * p.outputs + bias_column] = bias_grad;
   }
-  if (p.weight_grad) weight_grad.Store(p, shared.exchange, partial);
+  if (p.weight_grad) weight_grad.Store(p, exchange, partial);
 }
 
 // Four lanes add the runs' shares of one element of dW or db.
@@ -201,8 +197,9 @@ __global__ void __launch_bounds__(kThreads) AddRunsKernel(const __grid_constant_
   }
   sum = LaneSum(sum, 4);
   if (!wanted || threadIdx.x % 4 != 0) return;
-  T* const destination = element < weights ? static_cast<T*>(p.weight_grad) + layer * weights + element
-                                           : static_cast<T*>(p.bias_grad) + layer * p.outputs + element - weights;
+  T* const destination = element < weights
+                             ? static_cast<T*>(p.weight_grad) + layer * weights + element
+                             : static_cast<T*>(p.bias_grad) + layer * p.outputs + element - weights;
   *destination = static_cast<T>(sum);
 }
 
@@ -213,12 +210,14 @@ cudaError_t LaunchNarrowBackward(const BatchFcArgs& args, cudaStream_t stream) {
   using namespace batch_fc;
   return DispatchProduct(args, [&]<typename Product>() {
     const auto kernel = BackwardKernel<Product>;
-    const NarrowParams p = PlanNarrow<Product, Layout<Product>>(args, kernel, 2, args.partials ? args.splits : INT_MAX);
-    const Grid grid{p.layers() * p.runs, kThreads, static_cast<size_t>(p.shared_bytes)};
-    const cudaError_t error = Launch(kernel, grid, stream, p);
+    const NarrowParams p = PlanNarrow<Product>(
+        args, kernel, /*blocks_per_multiprocessor=*/2, args.partials ? args.splits : INT_MAX,
+        [&](int rows) { return LayOut<Product>(args, rows); });
+    const cudaError_t error = Launch(kernel, p.grid(), stream, p);
     if (error || !p.partials) return error;
     const int64_t elements = p.layers() * (p.inputs + 1) * p.outputs;
-    return Launch(AddRunsKernel<typename Product::T>, {CeilDiv(4 * elements, kThreads), kThreads}, stream, p);
+    return Launch(AddRunsKernel<typename Product::T>, {CeilDiv(4 * elements, kThreads), kThreads},
+                  stream, p);
   });
 }
 

@@ -11,6 +11,13 @@ namespace jax_ops {
 // The most shared memory that a block gets on every supported GPU.
 inline constexpr size_t kPortableSharedBytes = 99 * 1024;
 
+// Whether the hopper_*.cu files are in this build.
+#ifdef JAX_OPS_HOPPER
+inline constexpr bool kHasHopperKernels = true;
+#else
+inline constexpr bool kHasHopperKernels = false;
+#endif
+
 struct Grid {
   int64_t blocks;
   int threads;
@@ -29,8 +36,8 @@ inline int64_t CountRuns(int64_t tiles, int64_t blocks_per_run, int64_t resident
                          int startup_tiles, int64_t most_runs) {
   int64_t best_runs = 1, best_cost = INT64_MAX;
   for (int waves = 1; waves <= 8; ++waves) {
-    const int64_t runs =
-        std::clamp<int64_t>(waves * resident_blocks / blocks_per_run, 1, std::min(tiles, most_runs));
+    const int64_t runs = std::clamp<int64_t>(waves * resident_blocks / blocks_per_run, 1,
+                                             std::min(tiles, most_runs));
     const int64_t cost =
         CeilDiv(runs * blocks_per_run, resident_blocks) * (CeilDiv(tiles, runs) + startup_tiles);
     if (cost < best_cost) best_runs = runs, best_cost = cost;

@@ -18,8 +18,9 @@ using Sum = std::conditional_t<std::is_same_v<T, double>, double, float>;
 template <typename T>
 inline constexpr int kVectorSize = 16 / sizeof(T);
 
+// By value: given a reference to memory, memcpy would read it a byte at a time.
 template <typename To, typename From>
-__device__ To BitCast(const From& from) {
+__device__ To BitCast(From from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
   memcpy(static_cast<void*>(&to), &from, sizeof(To));
@@ -83,7 +84,10 @@ struct Span {
   template <typename T>
   __device__ Vector<T, N> Load(const T* array, int index, Sum<T> outside = 0) const {
     if (IsWhole(index)) return Vector<T, N>::Load(array + index);
-    T values[N];
+    struct {
+      T values[N];
+    } elements;
+    T(&values)[N] = elements.values;
 #pragma unroll
     for (int i = 0; i < N; ++i) values[i] = static_cast<T>(outside);
     if (index < end) {
@@ -92,7 +96,7 @@ struct Span {
         if (Holds(index + i)) values[i] = array[index + i];
       }
     }
-    return BitCast<Vector<T, N>>(values);
+    return BitCast<Vector<T, N>>(elements);
   }
 
   template <typename T>

@@ -45,7 +45,8 @@ struct RangeSums {
       const unsigned inner_end = max(end / kRadix * kRadix, inner_begin);
 #pragma unroll
       for (int i = 0; i < kRadix - 1; ++i) {
-        sum += (begin + i < inner_begin ? level[begin + i] : 0) + (inner_end + i < end ? level[inner_end + i] : 0);
+        sum += (begin + i < inner_begin ? level[begin + i] : 0) +
+               (inner_end + i < end ? level[inner_end + i] : 0);
       }
       begin = inner_begin / kRadix, end = inner_end / kRadix;
     };
@@ -76,7 +77,8 @@ class TileWork {
     }
     // A block that is summing has no loads in flight, so it asks for a later block's tile.
     const int64_t ahead = base_ + p.lookahead;
-    PrefetchBlock(static_cast<const T*>(p.logits) + ahead, min(int64_t{kSize}, p.batch * p.length - ahead));
+    PrefetchBlock(static_cast<const T*>(p.logits) + ahead,
+                  min(int64_t{kSize}, p.batch * p.length - ahead));
   }
 
   __device__ void Run() {
@@ -176,7 +178,8 @@ class TileWork {
     if (!p_.logits_grad || reached >= span_.end) return;
     const S zeros[N] = {};
     for (int load = 0; load < kLoads; ++load) {
-      Span<N>{reached, span_.end, p_.aligned}.Store(static_cast<T*>(p_.logits_grad) + base_, IndexOf(load), zeros);
+      Span<N>{reached, span_.end, p_.aligned}.Store(static_cast<T*>(p_.logits_grad) + base_,
+                                                    IndexOf(load), zeros);
     }
   }
 
@@ -187,7 +190,8 @@ class TileWork {
       if (index + N <= part.begin || index >= part.end) continue;
       int model = 0;
 #pragma unroll
-      for (int step = kThreads / 2; step > 0; step /= 2) model += ends[model + step - 1] <= index ? step : 0;
+      for (int step = kThreads / 2; step > 0; step /= 2)
+        model += ends[model + step - 1] <= index ? step : 0;
       int end = ends[model];
       S gradient[N];
 #pragma unroll
@@ -207,7 +211,8 @@ class TileWork {
 };
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? 3 : 2) TilesKernel(const __grid_constant__ Params p) {
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? 3 : 2)
+    TilesKernel(const __grid_constant__ Params p) {
   if (p.cotangent.repeat == p.batch && p.IsDone<Sum<T>>(0)) return;
   const int64_t tiles = p.tiles - 1;
   for (int64_t index = blockIdx.x; index < p.batch * tiles; index += gridDim.x) {
@@ -225,8 +230,8 @@ __global__ void __launch_bounds__(kThreads) SpanningModelsKernel(const __grid_co
   const int64_t origin = (record - element * p.tiles) * kTileSize<T>;
   const TileStart start = element < p.batch ? p.tile_starts[record] : TileStart{};
   const int64_t end = start.position + start.length;
-  const bool enters = start.length > 0 && origin - kTileSize<T> <= start.position && start.position < origin &&
-                      end <= p.Skew<T>(element) + p.length;
+  const bool enters = start.length > 0 && origin - kTileSize<T> <= start.position &&
+                      start.position < origin && end <= p.Skew<T>(element) + p.length;
   const int tiles = enters ? CeilDiv(end - origin, kTileSize<T>) : 0;
   const S* const heads = static_cast<const S*>(p.tile_heads) + record;
 
@@ -241,10 +246,13 @@ __global__ void __launch_bounds__(kThreads) SpanningModelsKernel(const __grid_co
       S parts[32];
 #pragma unroll
       for (int i = 0; i < 32; ++i) {
-        parts[i] = first + i * kWarpSize < count ? heads[owner - LaneIndex() + first + i * kWarpSize] : 0;
+        parts[i] =
+            first + i * kWarpSize < count ? heads[owner - LaneIndex() + first + i * kWarpSize] : 0;
       }
+      S sum_of_parts = 0;
 #pragma unroll
-      for (const S part : parts) shared_sum += part;
+      for (const S part : parts) sum_of_parts += part;
+      shared_sum += sum_of_parts;
     }
     shared_sum = LaneSum(shared_sum);
     if (LaneIndex() == owner) sum = shared_sum;
@@ -266,9 +274,11 @@ cudaError_t LaunchStreamEnsemble(const StreamEnsembleArgs& args, cudaStream_t st
     if (const cudaError_t error = LaunchTilePlan<T>(p, stream)) return error;
     // A launch that will most likely find nothing to do is kept to one wave.
     const int64_t most = p.holds_unit_grad ? ResidentBlocks(TilesKernel<T>, kThreads) : INT_MAX;
-    const cudaError_t error = Launch(TilesKernel<T>, {std::min(p.batch * (p.tiles - 1), most), kThreads}, stream, p);
+    const cudaError_t error =
+        Launch(TilesKernel<T>, {std::min(p.batch * (p.tiles - 1), most), kThreads}, stream, p);
     if (error || !p.means) return error;
-    return Launch(SpanningModelsKernel<T>, {CeilDiv(p.batch * p.tiles, kThreads), kThreads}, stream, p);
+    return Launch(SpanningModelsKernel<T>, {CeilDiv(p.batch * p.tiles, kThreads), kThreads}, stream,
+                  p);
   });
 }
 

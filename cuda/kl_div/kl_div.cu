@@ -31,8 +31,8 @@ struct Params : KlDivArgs {
   int64_t tiles;
   bool aligned;
   int64_t lookahead;  // In elements.
-  int part_size;       // Long rows only.
-  int rows_per_tile;   // Short rows only, as are the next two.
+  int part_size;      // Long rows only.
+  int rows_per_tile;  // Short rows only, as are the next two.
   int lanes_per_row;
   Divisor row_length;
 };
@@ -80,8 +80,8 @@ __device__ void StreamTile(const Params& p, int64_t begin, int64_t end, Cotangen
       const int index = first + load * kThreads * N;
       x[load] = span.Load(static_cast<const X*>(p.log_predictions) + base, index);
       // Outside the tile the target probability is zero, and so is the term.
-      t[load] = span.Load(static_cast<const T*>(p.targets) + base, index,
-                          kLogTarget ? -kInfinity<S> : 0);
+      t[load] =
+          span.Load(static_cast<const T*>(p.targets) + base, index, kLogTarget ? -kInfinity<S> : 0);
     }
 #pragma unroll
     for (int load = 0; load < kLoadsInFlight; ++load) {
@@ -112,7 +112,8 @@ __device__ void StreamTile(const Params& p, int64_t begin, int64_t end, Cotangen
 // A block that is summing its rows has no loads in flight, so it asks for a later block's tile.
 template <typename X, typename T>
 __device__ void PrefetchAhead(const Params& p, int64_t begin) {
-  const int64_t first = begin + p.lookahead, count = min(int64_t{kTileSize<X, T>}, p.rows * p.classes - first);
+  const int64_t first = begin + p.lookahead,
+                count = min(int64_t{kTileSize<X, T>}, p.rows * p.classes - first);
   PrefetchBlock(static_cast<const X*>(p.log_predictions) + first, count);
   PrefetchBlock(static_cast<const T*>(p.targets) + first, count);
 }
@@ -129,7 +130,8 @@ __device__ bool NothingToDo(const Params& p) {
 }
 
 template <typename X, typename T, bool kLogTarget>
-__global__ void __launch_bounds__(kThreads, sizeof(X) == sizeof(T) && sizeof(X) < 8 ? 3 : 2) LongRowsKernel(const Params p) {
+__global__ void __launch_bounds__(kThreads, sizeof(X) == sizeof(T) && sizeof(X) < 8 ? 3 : 2)
+    LongRowsKernel(const Params p) {
   using S = Sum<X>;
   if (NothingToDo<S>(p)) return;
   for (int64_t tile = blockIdx.x; tile < p.tiles; tile += gridDim.x) {
@@ -157,7 +159,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(X) == sizeof(T) && sizeof(X) 
 }
 
 template <typename X, typename T, bool kLogTarget>
-__global__ void __launch_bounds__(kThreads, sizeof(X) == sizeof(T) && sizeof(X) < 8 ? 3 : 2) ShortRowsKernel(const Params p) {
+__global__ void __launch_bounds__(kThreads, sizeof(X) == sizeof(T) && sizeof(X) < 8 ? 3 : 2)
+    ShortRowsKernel(const Params p) {
   using S = Sum<X>;
   S* const terms = reinterpret_cast<S*>(DynamicSharedMemory());
   S* const row_scales = terms + kTileSize<X, T>;
@@ -195,7 +198,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(X) == sizeof(T) && sizeof(X) 
       S sum = 0;
       if (row < rows) {
 #pragma unroll 8
-        for (int i = lane; i < classes; i += p.lanes_per_row) sum += terms[skew + row * classes + i];
+        for (int i = lane; i < classes; i += p.lanes_per_row)
+          sum += terms[skew + row * classes + i];
       }
       sum = LaneSum(sum, p.lanes_per_row);
       if (row < rows && lane == 0) static_cast<S*>(p.sums)[first_row + row] = sum;
@@ -216,7 +220,8 @@ cudaError_t LaunchTyped(const KlDivArgs& args, cudaStream_t stream) {
     p.rows_per_tile = (kTile - kTileAlignment) / p.classes;
     p.row_length = Divisor(p.classes);
     p.lanes_per_row = kWarpSize;
-    while (p.lanes_per_row > 1 && p.lanes_per_row * p.rows_per_tile > kThreads) p.lanes_per_row /= 2;
+    while (p.lanes_per_row > 1 && p.lanes_per_row * p.rows_per_tile > kThreads)
+      p.lanes_per_row /= 2;
     p.tiles = CeilDiv(p.rows, p.rows_per_tile);
     shared_bytes = (kTile + p.rows_per_tile) * sizeof(Sum<X>);
   } else {
@@ -227,7 +232,8 @@ cudaError_t LaunchTyped(const KlDivArgs& args, cudaStream_t stream) {
   }
   p.lookahead = int64_t{kTile} * 2 * CurrentDevice().multiprocessors;
   // A launch that will most likely find nothing to do is kept to one wave.
-  const int64_t most = p.holds_unit_grads ? ResidentBlocks(kernel, kThreads, shared_bytes) : INT_MAX;
+  const int64_t most =
+      p.holds_unit_grads ? ResidentBlocks(kernel, kThreads, shared_bytes) : INT_MAX;
   return Launch(kernel, {std::min(p.tiles, most), kThreads, shared_bytes}, stream, p);
 }
 

@@ -17,6 +17,13 @@ __device__ inline SharedAddress ToShared(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// Hides where a value came from. The compiler then recomputes what depends on it here, instead of
+// holding that in registers through the loop around.
+__device__ inline int Opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // Starts a copy of 4, 8 or 16 bytes. Where `valid` is false it writes zeros and reads nothing.
 template <int kBytes>
 __device__ inline void CopyAsync(SharedAddress destination, const void* source, bool valid = true) {

@@ -18,6 +18,8 @@ void CopyAsync(SharedAddress destination, const void* source, bool valid = true)
                       kBytes);
 }
 
+inline int Opaque(int value) { return value; }
+
 inline void CommitCopies() { emulator::CommitCopies(); }
 
 template <int kPending = 0>
