@@ -25,7 +25,7 @@ if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
   find_python_package(nvidia.cu13 wheel_toolkit)
   if(wheel_toolkit AND EXISTS "${wheel_toolkit}/bin/nvcc")
     set(CMAKE_CUDA_COMPILER "${wheel_toolkit}/bin/nvcc")
-    set(CMAKE_CUDA_FLAGS "${CMAKE_CUDA_FLAGS} -L${wheel_toolkit}/lib" CACHE STRING "" FORCE)
+    set(CMAKE_CUDA_FLAGS "${CMAKE_CUDA_FLAGS} $ENV{CUDAFLAGS} -L${wheel_toolkit}/lib")
   endif()
 endif()
 
@@ -46,18 +46,32 @@ endif()
 find_python_package(nanobind nanobind_folder)
 find_package(nanobind CONFIG REQUIRED HINTS "${nanobind_folder}/cmake")
 
+function(configure_target target)
+  set_target_properties(${target} PROPERTIES CXX_STANDARD 20 CUDA_STANDARD 20
+                        CUDA_VISIBILITY_PRESET hidden POSITION_INDEPENDENT_CODE ON)
+  target_include_directories(${target} PRIVATE cuda)
+  target_include_directories(${target} SYSTEM PRIVATE "${XLA_FFI_INCLUDE_DIR}"
+                                                      ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+  if(JAX_OPS_STRICT)
+    target_compile_options(${target} PRIVATE
+      $<$<COMPILE_LANGUAGE:CXX>:-Wall -Werror>
+      $<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings -Xptxas=--warn-on-spills,--warning-as-error>)
+  endif()
+endfunction()
+
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS cuda/*.cc cuda/*.cu)
+file(GLOB_RECURSE hopper_sources CONFIGURE_DEPENDS cuda/*/hopper_*.cu)
+list(REMOVE_ITEM sources ${hopper_sources})
 nanobind_add_module(_cuda STABLE_ABI NOMINSIZE ${sources})
-set_target_properties(_cuda PROPERTIES CXX_STANDARD 20 CUDA_STANDARD 20
-                                       CUDA_VISIBILITY_PRESET hidden)
-target_include_directories(_cuda PRIVATE cuda)
-target_include_directories(_cuda SYSTEM PRIVATE "${XLA_FFI_INCLUDE_DIR}"
-                                                ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-target_compile_options(_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
-if(JAX_OPS_STRICT)
-  target_compile_options(_cuda PRIVATE
-    $<$<COMPILE_LANGUAGE:CXX>:-Wall -Werror>
-    $<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings -Xptxas=--warn-on-spills,--warning-as-error>)
+configure_target(_cuda)
+
+if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)(90|all|native)")
+  add_library(hopper OBJECT ${hopper_sources})
+  configure_target(hopper)
+  set_target_properties(hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
+  target_link_libraries(_cuda PRIVATE hopper)
+  target_compile_definitions(hopper PUBLIC JAX_OPS_HOPPER)
 endif()
 
 install(TARGETS _cuda LIBRARY DESTINATION jax_ops)

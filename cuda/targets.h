@@ -12,6 +12,7 @@ Status AvgPool3dForward(Call& call);
 Status AvgPool3dBackward(Call& call);
 Status BatchFcForward(Call& call);
 Status BatchFcBackward(Call& call);
+Status Distillation(Call& call);
 Status EnsembleSmall(Call& call);
 Status EnsembleStream(Call& call);
 Status KlDiv(Call& call);
@@ -28,6 +29,7 @@ inline constexpr Target kTargets[] = {
     {"jax_ops_avg_pool3d_backward_v1", Entry<AvgPool3dBackward>},
     {"jax_ops_batch_fc_forward_v1", Entry<BatchFcForward>},
     {"jax_ops_batch_fc_backward_v1", Entry<BatchFcBackward>},
+    {"jax_ops_distillation_v1", Entry<Distillation>},
     {"jax_ops_ensemble_small_v1", Entry<EnsembleSmall>},
     {"jax_ops_ensemble_stream_v1", Entry<EnsembleStream>},
     {"jax_ops_kl_div_v1", Entry<KlDiv>},

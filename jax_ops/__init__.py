@@ -11,8 +11,10 @@ from jax_ops._arguments.avg_pool3d import avg_pool3d_output_size
 from jax_ops._attention import packed_sliding_window_attention, sliding_window_attention
 from jax_ops._avg_pool3d import avg_pool3d
 from jax_ops._batch_fc import batch_fc
+from jax_ops._distillation import distillation_loss
 from jax_ops._ensemble import ensemble_reduce, segment_sigmoid_mean
 from jax_ops._kl_div import kl_div
+from jax_ops._linear_distillation import linear_distillation_loss
 
 try:
     __version__ = _metadata.version("jax_ops")
@@ -23,8 +25,10 @@ __all__ = [
     "avg_pool3d",
     "avg_pool3d_output_size",
     "batch_fc",
+    "distillation_loss",
     "ensemble_reduce",
     "kl_div",
+    "linear_distillation_loss",
     "packed_sliding_window_attention",
     "reference",
     "segment_sigmoid_mean",

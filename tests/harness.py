@@ -5,11 +5,11 @@ import functools
 import os
 from unittest import mock
 
+import emulator
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-import emulator
 from jax_ops._binding import extension
 
 HAS_GPU = jax.default_backend() == "gpu"
@@ -82,13 +82,13 @@ def _sizes(values):
     )
 
 
-def assert_accurate(operator, oracle, operands, cotangent, *, tf32=False):
+def assert_accurate(operator, oracle, operands, cotangent, *, tf32=False, conditioning=1):
     """Checks `operator(*operands, implementation=...)` and its gradients by the accuracy rule.
 
     `oracle(*operands, cotangent)` gives the results and then the gradients, in NumPy and with more
     digits than the operands. NaN and infinities must be where it has them. The kernels' largest
     and RMS errors must be at most twice the reference's, plus one rounding step. The reference
-    itself must be within 32 steps.
+    itself must be within 32 steps, times the `conditioning` of a problem that cancels.
 
     With `tf32` the reference runs in float16, which has TF32's digits; XLA on a CPU has no TF32.
     """
@@ -115,7 +115,7 @@ def assert_accurate(operator, oracle, operands, cotangent, *, tf32=False):
         info = jnp.finfo(yardstick.dtype)
         step = np.maximum(size * float(info.eps), float(info.smallest_subnormal))
         _assert_same_specials(plain, want, f"output {index} of the reference")
-        loose = 32 * np.maximum(size * coarsest, step * (not tf32))
+        loose = 32 * conditioning * np.maximum(size * coarsest, step * (not tf32))
         assert (errors(plain, want) <= loose).all(), f"output {index} of the reference"
         for outputs in paths:
             got = outputs[index]

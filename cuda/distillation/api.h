@@ -1,0 +1,36 @@
+#pragma once
+
+#include "common/types.h"
+
+namespace jax_ops {
+
+struct ModelLogits {
+  DType type;
+  const void* logits;  // [rows, classes]
+  void* grad;          // Like the logits, or null.
+  double soft_cap;     // 0 for none.
+};
+
+inline constexpr int kMaxDistillationParts = 256;
+inline constexpr int kDistillationRecordSize = 8;
+
+// All but the logits, their gradients and the labels are in the sum type.
+struct DistillationArgs {
+  ModelLogits student, teacher;
+  int64_t rows;
+  int classes;
+  double beta;
+  Shared temperature, hard_weight;
+  // The gradient is that of the sum of cotangent * weight * row. A row of weight 0 is not read.
+  Shared weights, cotangent;  // [rows]; the cotangent is 1 where absent.
+  Shared labels;              // [rows] int32, or absent.
+  void *soft, *hard;      // [rows]: temperature^2 * divergence, and the cross-entropy. May be null.
+  bool holds_unit_grads;  // The gradients already hold the answer for a cotangent of 1.
+  // With few rows, `parts` blocks share each through this scratch.
+  int parts = 1;
+  void* records;  // [rows, parts, kDistillationRecordSize]
+};
+
+cudaError_t LaunchDistillation(const DistillationArgs& args, cudaStream_t stream);
+
+}  // namespace jax_ops

@@ -1,0 +1,339 @@
+// The arithmetic of one row, which every kernel shares. The kernels differ in where the logits are
+// kept between passes, and in how many threads share a row.
+//
+// The loss is KL(a || b): a is the teacher, or for reverse KL the student. The passes are
+//   1. Moments, which give the KL losses and the cross-entropy;
+//   2. for Jensen-Shannon, the divergences from the mixture, or for a's gradient in 32 bits or
+//      more, the rounding error in the mean gap, from which that gradient is a small difference;
+//   3. the gradients.
+#pragma once
+
+#include "common/dispatch.cuh"
+#include "distillation/api.h"
+#include "distillation/moments.cuh"
+
+namespace jax_ops::distillation {
+
+// Parts of a row start on a multiple of this many elements, so that accesses fill whole lines.
+inline constexpr int kAlignment = 64;
+
+template <typename A, typename B>
+inline constexpr int kWidth = std::max(kVectorSize<A>, kVectorSize<B>);
+
+// A launch constant in both sum types: converting on the device would cost more than using it.
+struct Real {
+  float narrow;
+  double wide;
+
+  explicit Real(double value) : narrow(value), wide(value) {}
+
+  template <typename S>
+  __device__ S As() const {
+    return sizeof(S) == 4 ? static_cast<S>(narrow) : static_cast<S>(wide);
+  }
+};
+
+struct Model : ModelLogits {
+  Real cap, inverse_cap;
+  Real share;  // Of the mixture.
+
+  Model(const ModelLogits& model, double share)
+      : ModelLogits(model), cap(soft_cap), inverse_cap(1 / soft_cap), share(share) {}
+};
+
+struct Problem : DistillationArgs {
+  Model a, b;
+  bool student_is_a, is_mixture, has_second_pass, has_grads, aligned;
+
+  explicit Problem(const DistillationArgs& args)
+      : DistillationArgs(args),
+        a(beta == 1 ? student : teacher, beta),
+        b(beta == 1 ? teacher : student, 1 - beta),
+        student_is_a(beta == 1),
+        is_mixture(beta != 0 && beta != 1),
+        has_second_pass(is_mixture || (a.grad && SizeOf(a.type) > 2)),
+        has_grads(a.grad || b.grad),
+        aligned(AreAligned(16, a.logits, b.logits, a.grad, b.grad)) {}
+
+  // The size of each of `count` equal parts, enough for a row however it is aligned.
+  int PartSize(int count) const {
+    return RoundUp(CeilDiv(classes + (classes % kAlignment ? kAlignment : 0), count), kAlignment);
+  }
+
+  template <typename S>
+  __device__ S Cotangent(int64_t row) const {
+    return cotangent.data ? *cotangent.At<S>(row) : 1;
+  }
+  template <typename S>
+  __device__ bool IsDone(int64_t row) const {
+    return holds_unit_grads && Cotangent<S>(row) == 1;
+  }
+  template <typename S>
+  __device__ bool IsAllDone() const {
+    return cotangent.repeat == rows && IsDone<S>(0);
+  }
+};
+
+// Some classes of one row. Indices count from an aligned element at or before the part's first.
+template <typename A, typename B>
+struct Part {
+  static constexpr int N = kWidth<A, B>;
+  using S = Sum<A>;
+
+  struct Logits {
+    Vector<A, N> a;
+    Vector<B, N> b;
+  };
+
+  int64_t base;     // The element of the whole array at index 0.
+  int first_class;  // The class at index 0, which may be negative.
+  Span<N> span;
+
+  __device__ Part(const Problem& p, int64_t row, int part, int part_size,
+                  int alignment = kAlignment) {
+    const int skew = row * p.classes & (alignment - 1);
+    first_class = part * part_size - skew;
+    base = row * p.classes + first_class;
+    span = {max(-first_class, 0), min(p.classes - first_class, part_size), p.aligned};
+  }
+
+  // Outside the row, classes are masked in both models, and so add nothing.
+  __device__ Logits Load(const Problem& p, int index) const {
+    return {span.Load(static_cast<const A*>(p.a.logits) + base, index, -kInfinity<S>),
+            span.Load(static_cast<const B*>(p.b.logits) + base, index, -kInfinity<S>)};
+  }
+
+  __device__ void StoreZeros(const Problem& p, int lane, int lanes) const {
+    const S zeros[N] = {};
+    for (int index = lane * N; index < span.end; index += lanes * N) {
+      if (p.a.grad) span.Store(static_cast<A*>(p.a.grad) + base, index, zeros);
+      if (p.b.grad) span.Store(static_cast<B*>(p.b.grad) + base, index, zeros);
+    }
+  }
+};
+
+template <typename A, typename B>
+class Row {
+ public:
+  using S = Sum<A>;
+  using Logits = typename Part<A, B>::Logits;
+  static constexpr int N = kWidth<A, B>;
+
+  __device__ Row(const Problem& p, int64_t row) : p_(p), row_(row) {
+    coldness_ = 1 / Temperature();
+    rebase = {static_cast<S>(kLog2E) * coldness_, p.labels.data != nullptr, p.student_is_a};
+    label_ = p.labels.data ? *p.labels.At<int32_t>(row) : 0;
+  }
+
+  __device__ static bool HasWeight(const Problem& p, int64_t row) {
+    return *p.weights.At<S>(row) != 0;
+  }
+
+  __device__ void AddMoments(Moments<S>& m, const Logits& logits) {
+    S a[N], b[N], max_a = m.max_a, max_b = m.max_b;
+    Unpack(logits, a, b);
+#pragma unroll
+    for (int i = 0; i < N; ++i) max_a = fmax(max_a, a[i]), max_b = fmax(max_b, b[i]);
+    // Next to a confident class, small terms round away. Where the gradient is fine enough to tell,
+    // what one addition loses is carried into the next.
+    constexpr bool kCarries = sizeof(A) > 2 || sizeof(B) > 2;
+    S sum_a = kCarries && max_a == m.max_a ? lost_a_ : 0;
+    S sum_b = kCarries && max_b == m.max_b ? lost_b_ : 0, gap = 0;
+    rebase(m, max_a, max_b);
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      a[i] -= max_a, b[i] -= max_b;
+      const S e = Exp2(a[i] * rebase.scale);
+      sum_a += e;
+      sum_b += Exp2(b[i] * rebase.scale);
+      if (e != 0) gap += e * (a[i] - b[i]);
+    }
+    lost_a_ = sum_a - ((m.sum_a + sum_a) - m.sum_a);
+    lost_b_ = sum_b - ((m.sum_b + sum_b) - m.sum_b);
+    m.sum_a += sum_a, m.sum_b += sum_b, m.gap += gap;
+    if (!rebase.has_labels) return;
+    S sum = 0;
+#pragma unroll
+    for (int i = 0; i < N; ++i) sum += FastExp(p_.student_is_a ? a[i] : b[i]);
+    m.sum_hard += sum;
+  }
+
+  // Takes the whole row's moments.
+  __device__ void SetMoments(const Moments<S>& m) {
+    moments_ = m;
+    norm_a_ = 1 / m.sum_a, norm_b_ = 1 / m.sum_b;
+    mean_gap_ = m.gap / m.sum_a;
+    const S ratio = m.sum_b * norm_a_;
+    log_ratio_ = ratio < S{0.5} ? log(ratio) : log1p((m.sum_b - m.sum_a) * norm_a_);
+  }
+
+  __device__ void AddMixture(Mixture<S>& mixture, const Logits& logits) const {
+    S a[N], b[N], from_a = 0, from_b = 0;
+    Unpack(logits, a, b);
+    if (!p_.is_mixture) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        const Class c = Describe(a[i], b[i]);
+        if (c.a != 0) mixture.from_a += c.a * (c.gap - mean_gap_);
+      }
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const Class c = Describe(a[i], b[i]);
+      const Mixture<S> logs = LogsOverMixture(c);
+      if (c.a != 0) from_a += c.a * logs.from_a;
+      if (c.b != 0) from_b += c.b * logs.from_b;
+    }
+    mixture.from_a += from_a, mixture.from_b += from_b;
+  }
+
+  __device__ void SetMixture(const Mixture<S>& mixture) { mixture_ = mixture; }
+
+  __device__ static void StoreNoLoss(const Problem& p, int64_t row) {
+    if (p.soft) static_cast<S*>(p.soft)[row] = 0;
+    if (p.hard) static_cast<S*>(p.hard)[row] = 0;
+  }
+
+  // One thread of the row calls this.
+  __device__ void StoreLoss() const {
+    const S divergence =
+        p_.is_mixture ? p_.a.share.As<S>() * mixture_.from_a + p_.b.share.As<S>() * mixture_.from_b
+                      : mean_gap_ * coldness_ + log_ratio_;
+    if (p_.soft)
+      static_cast<S*>(p_.soft)[row_] =
+          divergence < 0 ? 0 : Temperature() * Temperature() * divergence;
+    if (!p_.hard) return;
+    S cross_entropy = kNaN<S>;
+    if (HasValidLabel()) {
+      const int64_t at = row_ * p_.classes + label_;
+      const S logit = p_.student_is_a ? static_cast<S>(static_cast<const A*>(p_.a.logits)[at])
+                                      : static_cast<S>(static_cast<const B*>(p_.b.logits)[at]);
+      const Model& student = p_.student_is_a ? p_.a : p_.b;
+      cross_entropy = log(moments_.sum_hard) +
+                      (StudentMax() - (student.cap.As<S>() > 0 ? Cap(logit, student) : logit));
+    }
+    static_cast<S*>(p_.hard)[row_] = cross_entropy;
+  }
+
+  __device__ void PrepareGradients() {
+    const S scale = HasValidLabel() ? p_.Cotangent<S>(row_) * *p_.weights.At<S>(row_) : kNaN<S>;
+    const S hard_weight = *p_.hard_weight.At<S>(row_);
+    soft_scale_ = scale * (1 - hard_weight) * Temperature();
+    hard_scale_ = scale * hard_weight;
+  }
+
+  __device__ void StoreGradients(const Part<A, B>& part, int index, const Logits& logits) const {
+    S a[N], b[N];
+    Unpack(logits, a, b);
+    if (p_.a.grad) StoreGradient<true>(static_cast<A*>(p_.a.grad), part, index, a, b);
+    if (p_.b.grad) StoreGradient<false>(static_cast<B*>(p_.b.grad), part, index, a, b);
+  }
+
+  Rebase<S> rebase;
+
+ private:
+  struct Class {
+    S a, b;  // Probabilities.
+    S gap;   // u_a - u_b
+  };
+
+  __device__ static S Cap(S logit, const Model& model) {
+    return logit == -kInfinity<S> ? logit
+                                  : model.cap.As<S>() * tanh(logit * model.inverse_cap.As<S>());
+  }
+
+  template <typename T>
+  __device__ static void Unpack(const Vector<T, N>& logits, const Model& model, S (&values)[N]) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = logits[i];
+    if (model.cap.As<S>() == 0) return;
+#pragma unroll
+    for (S& value : values) value = Cap(value, model);
+  }
+
+  __device__ void Unpack(const Logits& logits, S (&a)[N], S (&b)[N]) const {
+    Unpack(logits.a, p_.a, a);
+    Unpack(logits.b, p_.b, b);
+  }
+
+  __device__ S Temperature() const { return *p_.temperature.At<S>(row_); }
+  __device__ bool HasValidLabel() const { return 0 <= label_ && label_ < p_.classes; }
+  __device__ S StudentMax() const { return p_.student_is_a ? moments_.max_a : moments_.max_b; }
+
+  __device__ Class Describe(S a, S b) const {
+    a -= moments_.max_a, b -= moments_.max_b;
+    return {Exp2(a * rebase.scale) * norm_a_, Exp2(b * rebase.scale) * norm_b_, a - b};
+  }
+
+  // ln(a / m) and ln(b / m), from the ratio alone: no probability can underflow, and nothing
+  // cancels where the models agree.
+  __device__ Mixture<S> LogsOverMixture(const Class& c) const {
+    const S log_ratio = c.gap * coldness_ + log_ratio_;
+    const S lesser_share = log_ratio < 0 ? p_.a.share.As<S>() : p_.b.share.As<S>();
+    const S greater = -log1p(lesser_share * expm1(-fabs(log_ratio)));
+    return {greater + fmin(log_ratio, S{0}), greater - fmax(log_ratio, S{0})};
+  }
+
+  template <bool kIsA, typename T>
+  __device__ void StoreGradient(T* array, const Part<A, B>& part, int index, const S (&a)[N],
+                                const S (&b)[N]) const {
+    const Model& model = kIsA ? p_.a : p_.b;
+    S grad[N];
+    if (p_.is_mixture) {
+      const S scale = soft_scale_ * model.share.As<S>();
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        const Class c = Describe(a[i], b[i]);
+        const Mixture<S> logs = LogsOverMixture(c);
+        const S own = kIsA ? c.a : c.b;
+        const S excess = kIsA ? logs.from_a - mixture_.from_a : logs.from_b - mixture_.from_b;
+        grad[i] = scale * (own == 0 ? 0 : own * excess);
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        const Class c = Describe(a[i], b[i]);
+        grad[i] = kIsA ? soft_scale_ * coldness_ *
+                             (c.a == 0 ? 0 : c.a * (c.gap - mean_gap_ - mixture_.from_a))
+                       : soft_scale_ * (c.b - c.a);
+      }
+    }
+    const S(&own)[N] = kIsA ? a : b;
+    if (rebase.has_labels && kIsA == p_.student_is_a) {
+      const S norm = hard_scale_ * Reciprocal(moments_.sum_hard);
+      const int label = label_ - part.first_class - index;
+#pragma unroll
+      for (int i = 0; i < N; ++i) grad[i] += norm * FastExp(own[i] - StudentMax());
+      if (0 <= label && label < N) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) grad[i] -= i == label ? hard_scale_ : 0;
+      }
+    }
+    if (const S cap = model.cap.As<S>(); cap > 0) {
+      const S inverse = model.inverse_cap.As<S>();
+#pragma unroll
+      for (int i = 0; i < N; ++i)
+        grad[i] *= fmax((cap - own[i]) * (cap + own[i]) * (inverse * inverse), S{0});
+    }
+    part.span.Store(array + part.base, index, grad);
+  }
+
+  const Problem& p_;
+  int64_t row_;
+  S coldness_;  // 1 / temperature
+  int label_;
+  S lost_a_ = 0, lost_b_ = 0;
+  Moments<S> moments_;
+  S norm_a_, norm_b_, mean_gap_;
+  S log_ratio_;  // ln(sum_b / sum_a)
+  Mixture<S> mixture_;
+  S soft_scale_, hard_scale_;
+};
+
+// The kernels. distillation.cu chooses between them.
+cudaError_t LaunchStreaming(const Problem& p, cudaStream_t stream);
+bool FitsCluster(const Problem& p);
+cudaError_t LaunchCluster(const Problem& p, cudaStream_t stream);
+
+}  // namespace jax_ops::distillation
