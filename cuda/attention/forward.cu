@@ -3,17 +3,11 @@
 // A warp owns 16 query rows and streams keys and values (sweep.cuh). For a narrow window it moves
 // Q, K, V and the result once each.
 
+#include "attention/kernels.h"
 #include "attention/sweep.cuh"
 
-namespace jax_ops {
-namespace attention {
+namespace jax_ops::attention {
 namespace {
-
-__device__ float SinkOf(const Problem& p, int sequence, int head, int row) {
-  if (!p.sinks) return -kInfinity<float>;
-  return p
-      .sinks[(int64_t{sequence} * p.kv_heads + head) * p.group + p.by_group.DivMod(row).remainder];
-}
 
 template <typename WarpMma>
 struct ForwardPass : ColumnSlices<WarpMma, WarpMma::kExact ? 128 : 256> {
@@ -46,8 +40,7 @@ struct ForwardPass : ColumnSlices<WarpMma, WarpMma::kExact ? 128 : 256> {
     Scores s[kGroups];
     Mma::RowProducts(s, query, chunk.ring, chunk.slots);
     params.logits.Transform<Mma::kExact>(s);
-#pragma unroll
-    for (int g = 0; g < kGroups; ++g) chunk.Hide(params.problem, mask, g, s[g]);
+    chunk.Hide(params.problem, mask, s);
     float shrink[2];
     softmax.Update(s, params.logits.factor, shrink);
     out.Scale(shrink);
@@ -67,9 +60,9 @@ struct ForwardPass : ColumnSlices<WarpMma, WarpMma::kExact ? 128 : 256> {
     float normalizers[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = place.first + LaneIndex() / 4 + 8 * half;
-      const auto finished = softmax.Finish(
-          half, split == 0 ? SinkOf(p, place.sequence, place.head, row) : -kInfinity<float>);
+      const int row = place.Index(half);
+      const auto finished =
+          softmax.Finish(half, split == 0 ? SinkOf(p, place, row) : -kInfinity<float>);
       normalizers[half] = finished.normalizer;
       if (lse && row < p.rows() && LaneIndex() % 4 == 0) lse[statistics + row] = finished.lse;
       if (is_split) {
@@ -129,10 +122,8 @@ __global__ void __launch_bounds__(32 * kMergeWarps) MergeKernel(const __grid_con
 }
 
 }  // namespace
-}  // namespace attention
 
-cudaError_t LaunchAttentionForward(const AttentionArgs& args, cudaStream_t stream) {
-  using namespace attention;
+cudaError_t LaunchForward(const AttentionArgs& args, cudaStream_t stream) {
   return DispatchMma(args, [&]<typename Mma>() {
     const cudaError_t error = LaunchSweep<ForwardPass<Mma>>(args, stream);
     if (error || args.splits == 1) return error;
@@ -141,4 +132,4 @@ cudaError_t LaunchAttentionForward(const AttentionArgs& args, cudaStream_t strea
   });
 }
 
-}  // namespace jax_ops
+}  // namespace jax_ops::attention

@@ -33,10 +33,10 @@ class HeadRows {
 
   // Starts to copy this lane's share of a row, padded with zeros.
   template <typename Mma>
-  __device__ void Copy(int index, ptx::SharedAddress destination) const {
+  __device__ void Copy(int index, unsigned lane, ptx::SharedAddress destination) const {
 #pragma unroll
     for (int done = 0; done < Mma::kDataBytes; done += kCopyLanes<Mma> * 16) {
-      const int byte = done + threadIdx.x % kCopyLanes<Mma> * 16;
+      const int byte = done + lane % kCopyLanes<Mma> * 16;
       const int rows = byte < array_.row_bytes ? p_.Count<kSide>() : 0;
       ptx::CopyAsync<16>(destination + byte, Row(index, byte), index < rows);
     }

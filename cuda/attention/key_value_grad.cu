@@ -3,7 +3,7 @@
 // A warp owns 16 keys and streams query rows (sweep.cuh), so its scores are transposed. For a
 // narrow window it reads Q, K, V and dOut once each, and writes dK and dV.
 
-#include "attention/backward.h"
+#include "attention/kernels.h"
 #include "attention/sweep.cuh"
 
 namespace jax_ops::attention {
@@ -41,11 +41,10 @@ struct KeyValueGradPass : ColumnSlices<WarpMma, WarpMma::kExact ? 64 : 128> {
     Mma::RowProducts(s, key, chunk.ring, chunk.slots);
     Mma::RowProducts(grad, value, chunk.ring + Slot<Mma>::kSecondArray, chunk.slots);
     const auto statistic = [&](int array, int g, int j, int i) {
-      const char* pair = chunk.ring + chunk.slots[g] + array + 32 * j + LaneIndex() % 4 * 8;
-      return Vector<float, 2>::Load(pair)[i % 2];
+      return ColumnScalar(chunk.ring + chunk.slots[g] + array, j, i);
     };
     SoftmaxBackward<Mma::kExact>(
-        params.logits, s, grad, [&](int g) { chunk.Hide(params.problem, mask, g, s[g]); },
+        params.logits, s, grad, [&] { chunk.Hide(params.problem, mask, s); },
         [&](int g, int j, int i) { return BackwardShift(statistic(Slot<Mma>::kLse, g, j, i)); },
         [&](int g, int j, int i) { return statistic(Slot<Mma>::kDelta, g, j, i); });
 #pragma unroll

@@ -3,7 +3,7 @@
 // A warp owns 16 query rows and streams keys and values (sweep.cuh). For a narrow window it reads
 // Q, K, V, out and dOut once each, and writes dQ.
 
-#include "attention/backward.h"
+#include "attention/kernels.h"
 #include "attention/sweep.cuh"
 
 namespace jax_ops::attention {
@@ -17,9 +17,7 @@ struct QueryGradPass : ColumnSlices<WarpMma, WarpMma::kExact                    
   using T = typename Mma::T;
   static constexpr Side kOwn = Side::kQueries;
   static constexpr int kOwnArrays = 2;
-  static constexpr int kChunkGroups = Mma::kExact || Mma::kWidth > 128 ? 1
-                                      : Mma::kDataBytes > 128          ? 2
-                                                                       : 3;
+  static constexpr int kChunkGroups = Mma::kExact || Mma::kWidth > 64 ? 1 : Mma::kIsFloat ? 2 : 3;
   static constexpr int kMinBlocks = 1;
 
   typename Mma::OwnRows query, out_grad;
@@ -60,7 +58,7 @@ struct QueryGradPass : ColumnSlices<WarpMma, WarpMma::kExact                    
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = place.first + LaneIndex() / 4 + 8 * half;
+      const int row = place.Index(half);
       delta[half] = LaneSum(dots[half], 4);
       if (p.lse_grad && row < p.rows()) delta[half] -= p.lse_grad[statistics + row];
       if (row < p.rows() && LaneIndex() % 4 == 0 && place.slice == 0)
@@ -79,7 +77,7 @@ struct QueryGradPass : ColumnSlices<WarpMma, WarpMma::kExact                    
     Mma::RowProducts(s, query, chunk.ring, chunk.slots);
     Mma::RowProducts(grad, out_grad, chunk.ring + Slot<Mma>::kSecondArray, chunk.slots);
     SoftmaxBackward<Mma::kExact>(
-        params.logits, s, grad, [&](int g) { chunk.Hide(params.problem, mask, g, s[g]); },
+        params.logits, s, grad, [&] { chunk.Hide(params.problem, mask, s); },
         [&](int, int, int i) { return shift[i / 2]; },
         [&](int, int, int i) { return delta[i / 2]; });
 #pragma unroll

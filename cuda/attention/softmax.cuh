@@ -6,16 +6,11 @@
 
 namespace jax_ops::attention {
 
-template <int kGroups, typename Visit>
-__device__ __forceinline__ void ForEachScore(Visit visit) {
-#pragma unroll
-  for (int g = 0; g < kGroups; ++g) {
-#pragma unroll
-    for (int j = 0; j < 2; ++j) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) visit(g, j, i);
-    }
-  }
+// -inf where there are no sinks.
+__device__ inline float SinkOf(const Problem& p, const Place& place, int row) {
+  if (!p.sinks) return -kInfinity<float>;
+  return p.sinks[(int64_t{place.sequence} * p.kv_heads + place.head) * p.group +
+                 p.by_group.DivMod(row).remainder];
 }
 
 // The logit in base 2 is `factor` times the score, after Transform. The factor is positive, so
@@ -82,7 +77,7 @@ struct OnlineSoftmax {
     const float shrink = Exp2(maximum[half] - shift);
     const float total = LaneSum(sum[half], 4) * shrink + Exp2(sink - shift);
     return {total == 0 ? 0 : shrink * Reciprocal(total),
-            (shift + log2f(total)) * static_cast<float>(kLn2)};
+            fmaf(shift, static_cast<float>(kLn2), logf(total))};
   }
 };
 
@@ -93,7 +88,7 @@ __device__ inline float BackwardShift(float lse) {
 }
 
 // Turns raw scores `s` into probabilities, and the probabilities' gradients `grad` into those of
-// the scaled scores. `hide(g)` masks s[g] with -inf; `shift` and `delta` take (g, j, i).
+// the scaled scores. `hide()` masks s with -inf; `shift` and `delta` take (g, j, i).
 template <bool kExact, int kGroups, typename Hide, typename Shift, typename Delta>
 __device__ __forceinline__ void SoftmaxBackward(const Logits& logits, Scores (&s)[kGroups],
                                                 Scores (&grad)[kGroups], Hide hide, Shift shift,
@@ -104,8 +99,7 @@ __device__ __forceinline__ void SoftmaxBackward(const Logits& logits, Scores (&s
     ForEachScore<kGroups>(
         [&](int g, int j, int i) { grad[g][j][i] *= fmaf(-s[g][j][i], s[g][j][i], 1); });
   }
-#pragma unroll
-  for (int g = 0; g < kGroups; ++g) hide(g);
+  hide();
   ForEachScore<kGroups>([&](int g, int j, int i) {
     s[g][j][i] = Exp2(fmaf(s[g][j][i], logits.factor, -shift(g, j, i)));
     grad[g][j][i] *= s[g][j][i];

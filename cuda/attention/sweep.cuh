@@ -8,7 +8,7 @@
 
 #include "attention/head_rows.cuh"
 #include "attention/softmax.cuh"
-#include "attention/sweep_plan.h"
+#include "attention/sweep_plan.cuh"
 #include "attention/warp_mma.cuh"
 #include "common/launch.cuh"
 
@@ -18,12 +18,6 @@ struct SweepParams {
   Problem problem;
   Logits logits;
   SweepPlan plan;
-};
-
-// Where a warp is.
-struct Place {
-  int sequence, head, slice;
-  int first;  // Its first own index.
 };
 
 // Where a row's sums do not fit in registers, several blocks take kColumns of them each.
@@ -59,9 +53,16 @@ struct Chunk {
   int slots[kGroups];  // Byte offsets in the ring.
   int first;           // The first streamed index.
 
-  __device__ void Hide(const Problem& p, const Mask<kOwn>& mask, int g, Scores& scores) const {
-    const auto* ids = reinterpret_cast<const int32_t*>(ring + slots[g] + Slot<Mma>::kIds);
-    mask.Apply(p, scores, first + 16 * g, ids, -kInfinity<float>);
+  __device__ void Hide(const Problem& p, const Mask<kOwn>& mask, Scores (&s)[kGroups]) const {
+    const auto ids_of = [&](int g) {
+      return reinterpret_cast<const int32_t*>(ring + slots[g] + Slot<Mma>::kIds);
+    };
+    static_assert(kGroups <= 3);
+    const int i = LaneIndex() % 16;
+    const bool mixed =
+        p.query_ids && mask.IsMixed((LaneIndex() < 16 ? ids_of(0) : ids_of(kGroups / 2))[i],
+                                    ids_of(kGroups - 1)[i]);
+    mask.Apply(s, first, mixed, ids_of);
   }
 };
 
@@ -126,35 +127,31 @@ __device__ void LoadStream(const SweepParams& params, const Step<kOwn>& step, in
   constexpr Side kSide = Other(kOwn);
   const Problem& p = params.problem;
   const auto slot_of = [&](int index) {
-    return ptx::ToShared(ring) + step.SlotOf(params.plan, index >> 4) * Slot<Mma>::kBytes;
+    return ring + step.SlotOf(params.plan, index >> 4) * Slot<Mma>::kBytes;
   };
   const HeadRows<kSide> first(p, kSide == Side::kKeys ? p.key : p.query, step.sequence, head);
   const HeadRows<kSide> second(p, kSide == Side::kKeys ? p.value : p.out_grad, step.sequence, head);
+  const unsigned lane = ptx::Opaque(LaneIndex());
   // A warp takes a whole group, so that the rows' places in the slot are constants.
 #pragma unroll 1
   for (int group = step.load_begin + WarpIndex(); group < step.end; group += params.plan.warps) {
-    const int lane_row = LaneIndex() / kCopyLanes<Mma>;
-    const ptx::SharedAddress slot = slot_of(16 * group) + lane_row * Mma::kRowBytes;
+    const int lane_row = lane / kCopyLanes<Mma>;
+    const ptx::SharedAddress slot = ptx::ToShared(slot_of(16 * group)) + lane_row * Mma::kRowBytes;
 #pragma unroll 4
     for (int row = 0; row < 16; row += kWarpSize / kCopyLanes<Mma>) {
       const int index = 16 * group + lane_row + row;
-      first.template Copy<Mma>(index, slot + row * Mma::kRowBytes);
-      second.template Copy<Mma>(index, slot + row * Mma::kRowBytes + Slot<Mma>::kSecondArray);
+      first.template Copy<Mma>(index, lane, slot + row * Mma::kRowBytes);
+      second.template Copy<Mma>(index, lane, slot + row * Mma::kRowBytes + Slot<Mma>::kSecondArray);
     }
   }
 
   if (kSide == Side::kKeys && !p.query_ids) return;
   for (int index = 16 * step.load_begin + threadIdx.x; index < 16 * step.end; index += blockDim.x) {
-    const ptx::SharedAddress scalar = slot_of(index) + (index & 15) * 4;
-    const bool exists = index < p.Count<kSide>();
-    if (p.query_ids) {
-      const int32_t* id = p.Ids<kSide>(step.sequence) + p.Locate<kSide>(index).quotient;
-      ptx::CopyAsync<4>(scalar + Slot<Mma>::kIds, id, exists);
-    }
+    const char* const scalar = slot_of(index) + (index & 15) * 4;
+    CopyId<kSide>(p, step.sequence, index, scalar + Slot<Mma>::kIds);
     if constexpr (kSide == Side::kQueries) {
-      const int64_t row = p.FirstStatistic(step.sequence, head) + index;
-      ptx::CopyAsync<4>(scalar + Slot<Mma>::kLse, p.lse + row, exists);
-      ptx::CopyAsync<4>(scalar + Slot<Mma>::kDelta, p.delta + row, exists);
+      CopyStatistic(p, p.lse, step.sequence, head, index, scalar + Slot<Mma>::kLse);
+      CopyStatistic(p, p.delta, step.sequence, head, index, scalar + Slot<Mma>::kDelta);
     }
   }
 }
@@ -163,11 +160,12 @@ __device__ void LoadStream(const SweepParams& params, const Step<kOwn>& step, in
 template <typename Mma, Side kOwn>
 __device__ void LoadOwn(const Problem& p, const HeadArray& array, const Place& place, char* group) {
   if (place.first >= p.Count<kOwn>()) return;
+  const unsigned lane = ptx::Opaque(LaneIndex());
   const HeadRows<kOwn> rows(p, array, place.sequence, place.head);
 #pragma unroll 4
   for (int done = 0; done < 16; done += kWarpSize / kCopyLanes<Mma>) {
-    const int row = done + LaneIndex() / kCopyLanes<Mma>;
-    rows.template Copy<Mma>(place.first + row, ptx::ToShared(group) + row * Mma::kRowBytes);
+    const int row = done + lane / kCopyLanes<Mma>;
+    rows.template Copy<Mma>(place.first + row, lane, ptx::ToShared(group) + row * Mma::kRowBytes);
   }
 }
 
@@ -210,7 +208,7 @@ __global__ void __launch_bounds__(32 * kSweepWarps, Pass::kMinBlocks)
   const int first_tile = team * tiles / plan.teams;
   int tiles_left = (team + 1) * tiles / plan.teams - first_tile;
   const auto place_of = [&](const Step<kOwn>& step) {
-    return Place{step.sequence, head, slice, step.first + 16 * warp};
+    return Place{step.sequence, ptx::Opaque(head), slice, step.first + 16 * warp};
   };
 
   Step<kOwn> step{.sequence = -1};
@@ -228,7 +226,9 @@ __global__ void __launch_bounds__(32 * kSweepWarps, Pass::kMinBlocks)
   for (; tiles_left > 0; --tiles_left) {
     const Place place = place_of(step);
     const bool has_rows = place.first < p.Count<kOwn>();
-    const Mask<kOwn> mask(p, step.band, place.sequence, place.first);
+    const Mask<kOwn> mask(p, step.band, place, [&](int index) {
+      return p.Ids<kOwn>(place.sequence)[p.Locate<kOwn>(index).quotient];
+    });
     const Range window = step.band.Union(p, place.first, 16);
     const int window_end = has_rows && window.begin < window.end ? CeilDiv(window.end, 16) : 0;
     const auto prefetch_next_tile = [&] {
@@ -236,7 +236,7 @@ __global__ void __launch_bounds__(32 * kSweepWarps, Pass::kMinBlocks)
       Place next = place;
       next.first += 16 * plan.warps;
       if (next.first - 16 * warp >= p.Count<kOwn>())
-        next = {place.sequence + 1, head, slice, 16 * warp};
+        next = {place.sequence + 1, place.head, slice, 16 * warp};
       __syncwarp();  // Every lane has read the own rows that these replace.
       Pass::Prefetch(p, next, own);
     };
@@ -250,7 +250,7 @@ __global__ void __launch_bounds__(32 * kSweepWarps, Pass::kMinBlocks)
       Step<kOwn> next = step;
       if (!ends_tile || tiles_left > 1) {
         next = step.Next(params, slice);
-        LoadStream<Mma>(params, next, head, ring);
+        LoadStream<Mma>(params, next, ptx::Opaque(head), ring);
       }
       if (starts_tile) {
         if (has_rows) pass.Begin(p, place, own);
@@ -279,9 +279,7 @@ cudaError_t LaunchSweep(const AttentionArgs& args, cudaStream_t stream) {
   constexpr Side kOwn = Pass::kOwn;
   const Problem p(args);
   SweepPlan plan = PlanSweep(
-      args,
-      {p.Count<kOwn>(), p.Count<Other(kOwn)>(), p.PerToken<kOwn>(), p.PerToken<Other(kOwn)>(),
-       Pass::kOwnArrays * Mma::kGroupBytes, Slot<Mma>::kBytes, Pass::kChunkGroups},
+      args, {kOwn, Pass::kOwnArrays * Mma::kGroupBytes, Slot<Mma>::kBytes, Pass::kChunkGroups},
       CurrentDevice());
   const int slices = Pass::kSlices * p.splits;
   const int threads = kWarpSize * plan.warps;

@@ -143,9 +143,8 @@ struct WarpMma {
           }
         }
       } else {
-        const uint32_t a[4] = {
-            PackPair<T>(weights[0][0], weights[0][1]), PackPair<T>(weights[0][2], weights[0][3]),
-            PackPair<T>(weights[1][0], weights[1][1]), PackPair<T>(weights[1][2], weights[1][3])};
+        uint32_t a[4];
+        PackScores<T>(weights, a);
         const ptx::SharedAddress row =
             ptx::ToShared(group) + lane % 16 * kRowBytes + lane / 16 * 16;
 #pragma unroll

@@ -1,9 +1,14 @@
 // Who sees whom. A kernel owns one side, query rows or keys, and streams the other past it.
 #pragma once
 
+#include <algorithm>
+
 #include "attention/api.h"
 #include "common/divmod.cuh"
+#include "common/math.cuh"
 #include "common/reduce.cuh"
+#include "common/vector.cuh"
+#include "ptx/sm80.cuh"
 
 namespace jax_ops::attention {
 
@@ -44,6 +49,46 @@ struct Problem : AttentionArgs {
     return (int64_t{sequence} * kv_heads + head) * rows();
   }
 };
+
+// The most blocks of `block_size` streamed indices that a tile of `tile_size` own indices meets.
+inline int64_t WindowSpan(const AttentionArgs& args, Side own, int tile_size, int block_size) {
+  const int own_per_token = own == Side::kQueries ? args.group : 1;
+  const int streamed_per_token = own == Side::kQueries ? 1 : args.group;
+  const auto blocks = [&](int64_t tokens) {
+    return CeilDiv(
+        std::min<int64_t>(tokens, std::max(args.queries, args.keys)) * streamed_per_token,
+        block_size);
+  };
+  const int tokens = CeilDiv(tile_size, own_per_token);
+  const bool on_block_edges = !args.query_offset.data && tile_size % own_per_token == 0 &&
+                              int64_t{tokens} * streamed_per_token % block_size == 0;
+  return blocks(tokens) + blocks(args.left) + blocks(args.right) + !on_block_edges;
+}
+
+// Where a warp is.
+struct Place {
+  int sequence, head, slice;
+  int first;  // Its first own index.
+
+  // The lane's two own indices.
+  __device__ int Index(int half) const { return first + LaneIndex() / 4 + 8 * half; }
+};
+
+// Starts to copy the segment id of a row or key, if there are ids.
+template <Side kSide>
+__device__ void CopyId(const Problem& p, int sequence, int index, const void* destination) {
+  if (!p.query_ids) return;
+  const int32_t* id = p.Ids<kSide>(sequence) + p.Locate<kSide>(index).quotient;
+  ptx::CopyAsync<4>(ptx::ToShared(destination), id, index < p.Count<kSide>());
+}
+
+// Starts to copy a row's entry in an array like lse. Writes 0 if there is no such array or row.
+__device__ inline void CopyStatistic(const Problem& p, const float* array, int sequence, int head,
+                                     int row, const void* destination) {
+  ptx::CopyAsync<4>(ptx::ToShared(destination),
+                    (array ? array : p.lse) + p.FirstStatistic(sequence, head) + row,
+                    array && row < p.rows());
+}
 
 struct Range {
   int begin, end;
@@ -88,43 +133,80 @@ struct Band {
 // % 2.
 using Scores = float[2][4];
 
+template <int kGroups, typename Visit>
+__device__ __forceinline__ void ForEachScore(Visit visit) {
+#pragma unroll
+  for (int g = 0; g < kGroups; ++g) {
+#pragma unroll
+    for (int j = 0; j < 2; ++j) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) visit(g, j, i);
+    }
+  }
+}
+
+// Of 16 scalars in shared memory, the one for the streamed index of element [j][i].
+__device__ inline float ColumnScalar(const void* scalars, int j, int i) {
+  return Vector<float, 2>::Load(static_cast<const float*>(scalars) + 8 * j +
+                                LaneIndex() % 4 * 2)[i % 2];
+}
+
+// Rounds scores to a 16-bit type, as the left operand of a product.
+template <typename T>
+__device__ void PackScores(const Scores& scores, uint32_t (&fragments)[4]) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    fragments[i] = PackPair<T>(scores[i / 2][i % 2 * 2], scores[i / 2][i % 2 * 2 + 1]);
+}
+
 // The mask of a warp's 16 own indices.
 template <Side kOwn>
 class Mask {
  public:
-  Mask() = default;
-  __device__ Mask(const Problem& p, const Band<kOwn>& band, int sequence, int first) {
-    unmasked_ = p.query_ids ? Range{0, 0} : band.Intersection(p, first, 16);
+  // `id_of(index)` gives an own index's segment id.
+  template <typename IdOf>
+  __device__ Mask(const Problem& p, const Band<kOwn>& band, const Place& place, IdOf id_of)
+      : unmasked_(band.Intersection(p, place.first, 16)) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int index = min(first + LaneIndex() / 4 + 8 * half, p.Count<kOwn>() - 1);
+      const int index = min(place.Index(half), p.Count<kOwn>() - 1);
       const Range range = band.Of(p, index);
-      ids_[half] = p.query_ids ? p.Ids<kOwn>(sequence)[p.Locate<kOwn>(index).quotient] : 0;
-      begin_[half] = range.begin - 2 * (LaneIndex() % 4);
-      width_[half] = ids_[half] < 0 ? 0 : range.end - range.begin;
+      ids_[half] = p.query_ids ? id_of(index) : 0;
+      // Opaque, or the compiler would work these out again for every group.
+      begin_[half] = ptx::Opaque(range.begin - 2 * (LaneIndex() % 4));
+      width_[half] = ptx::Opaque(ids_[half] < 0 ? 0 : range.end - range.begin);
     }
   }
 
-  // Overwrites the hidden pairs. `ids` holds the 16 streamed ids, from index `first` on.
-  __device__ void Apply(const Problem& p, Scores& scores, int first, const int32_t* ids,
-                        float hidden) const {
-    if (unmasked_.begin <= first && first + 16 <= unmasked_.end) return;
+  // Whether any pair may differ in segment, given that the lanes between them pass every streamed
+  // id. Most tiles lie inside one document, and skip the comparisons.
+  __device__ bool IsMixed(int32_t first_id, int32_t second_id) const {
+    const int32_t id = __shfl_sync(kAllLanes, ids_[0], 0);
+    return __any_sync(kAllLanes, (id < 0) | (ids_[0] != id) | (ids_[1] != id) | (first_id != id) |
+                                     (second_id != id));
+  }
+
+  // Sets hidden pairs to -inf, in kGroups consecutive groups from streamed index `first` on.
+  // `ids_of(g)` points at a group's 16 ids.
+  template <int kGroups, typename IdsOf>
+  __device__ void Apply(Scores (&s)[kGroups], int first, bool mixed, IdsOf ids_of) const {
+    const auto is_clear = [&](int begin, int end) {
+      return !mixed && unmasked_.begin <= begin && end <= unmasked_.end;
+    };
+    if (is_clear(first, first + 16 * kGroups)) return;
 #pragma unroll
-    for (int j = 0; j < 2; ++j) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const unsigned position = first - begin_[i / 2] + 8 * j + i % 2;
-        if (position >= width_[i / 2]) scores[j][i] = hidden;
-      }
+    for (int g = 0; g < kGroups; ++g) {
+      if (kGroups > 1 && is_clear(first + 16 * g, first + 16 * g + 16)) continue;
+      ForEachScore<1>([&](int, int j, int i) {
+        const unsigned position = first - begin_[i / 2] + 16 * g + 8 * j + i % 2;
+        if (position >= width_[i / 2]) s[g][j][i] = -kInfinity<float>;
+      });
     }
-    if (!p.query_ids) return;
-#pragma unroll
-    for (int j = 0; j < 2; ++j) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (ids[8 * j + 2 * (LaneIndex() % 4) + i % 2] != ids_[i / 2]) scores[j][i] = hidden;
-      }
-    }
+    if (!mixed) return;
+    ForEachScore<kGroups>([&](int g, int j, int i) {
+      if (BitCast<int32_t>(ColumnScalar(ids_of(g), j, i)) != ids_[i / 2])
+        s[g][j][i] = -kInfinity<float>;
+    });
   }
 
  private:

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "attention/api.h"
+#include "attention/window.cuh"
 #include "common/grid.h"
 
 namespace jax_ops::attention {
@@ -12,8 +12,7 @@ inline constexpr int kSweepWarps = 4;
 
 // What a kernel needs, in groups of 16 rows or keys.
 struct SweepNeeds {
-  int own_count, stream_count;  // Rows or keys in a sequence.
-  int own_per_token, stream_per_token;
+  Side own;
   int own_group_bytes, stream_group_bytes;
   int chunk_groups;  // What a warp multiplies at once.
 };
@@ -31,23 +30,24 @@ struct SweepPlan {
 
 inline SweepPlan PlanSweep(const AttentionArgs& args, const SweepNeeds& needs,
                            const Device& device) {
+  const bool own_rows = needs.own == Side::kQueries;
+  const int own_count = own_rows ? args.rows() : args.keys;
   const auto bytes = [&](int warps, int64_t ring_groups) -> size_t {
     return warps * needs.own_group_bytes + ring_groups * needs.stream_group_bytes;
   };
   const auto make = [&](int warps, int ring_groups, int step_groups, bool keeps_window) {
-    return SweepPlan{warps, ring_groups, step_groups, keeps_window, bytes(warps, ring_groups),
-                     CeilDiv(needs.own_count, 16 * warps)};
-  };
-  const auto groups = [&](int64_t tokens) {
-    return CeilDiv(std::min<int64_t>(tokens, needs.stream_count) * needs.stream_per_token, 16);
+    return SweepPlan{warps,
+                     ring_groups,
+                     step_groups,
+                     keeps_window,
+                     bytes(warps, ring_groups),
+                     CeilDiv(own_count, 16 * warps)};
   };
 
-  const int tile_tokens = CeilDiv(16 * kSweepWarps, needs.own_per_token);
-  const bool on_group_edges = !args.query_offset.data && 16 * kSweepWarps % needs.own_per_token == 0 &&
-                              tile_tokens * needs.stream_per_token % 16 == 0;
-  const int64_t advance = groups(tile_tokens);
-  const int64_t window = advance + groups(args.left) + groups(args.right) + !on_group_edges;
-  if (needs.own_count > 16 * kSweepWarps && 1 &&
+  const int64_t window = WindowSpan(args, needs.own, 16 * kSweepWarps, 16);
+  const int64_t advance =
+      own_rows ? CeilDiv(kSweepWarps, args.group) : kSweepWarps * int64_t{args.group};
+  if (own_count > 16 * kSweepWarps &&
       bytes(kSweepWarps, window + advance) <= device.shared_bytes_per_block) {
     return make(kSweepWarps, window + advance, window, true);
   }
