@@ -66,7 +66,7 @@ def sliding_window_attention(
     Returns:
       `[..., T, N, Hv]`, or that and the log-sum-exp.
     """
-    return _dispatch(*parse(**locals()))
+    return dispatch(*parse(**locals()))
 
 
 def packed_sliding_window_attention(
@@ -85,10 +85,11 @@ def packed_sliding_window_attention(
 
     `qkv` is read in place, and its gradient is written packed.
     """
-    return _dispatch(*parse_packed(**locals()))
+    return dispatch(*parse_packed(**locals()))
 
 
-def _dispatch(options: Options, operands: Operands) -> Any:
+def dispatch(options: Options, operands: Operands) -> Any:
+    """Runs parsed arguments on the kernels or on XLA."""
     obstacle = _why_no_kernel(operands)
     if obstacle and options.implementation == "cuda":
         raise ValueError(f'implementation="cuda" cannot run this attention: {obstacle}')
@@ -159,7 +160,7 @@ def _count_splits(options: Options, operands: Arrays) -> int:
     return splits if queries * group <= 64 and span >= 512 and splits > 1 else 1
 
 
-def _forward(options: Options, operands: Arrays, wanted: Wanted) -> tuple[Any, Arrays]:
+def _forward(options: Options, operands: Arrays, wanted: Wanted) -> tuple[Any, Any]:
     heads = operands["qkv" if "qkv" in operands else "value"]
     splits = _count_splits(options, operands)
     split_type = jnp.float32 if splits > 1 else None

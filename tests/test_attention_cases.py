@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from attention_oracle import visibility
+from harness import CPU, assert_close, assert_same_bits, kernel_results, random, with_gradients
+from jax.sharding import SingleDeviceSharding
 
 import jax_ops
-from attention_oracle import visibility
-from harness import assert_close, assert_same_bits, kernel_results, random, with_gradients
 
 VALUES = [10.0, 20.0, 30.0, 40.0]
 
@@ -127,7 +128,7 @@ def test_empty(attend, batch, queries, keys, heads):
 
 def test_xla_memory_is_linear_in_the_length():
     def temporary_bytes(tokens):
-        x = jax.ShapeDtypeStruct((tokens, 2, 16), jnp.float32)
+        x = jax.ShapeDtypeStruct((tokens, 2, 16), jnp.float32, sharding=SingleDeviceSharding(CPU))
         train = jax.jit(with_gradients(jax_ops.reference.sliding_window_attention))
         return train.lower((x, x, x), x).compile().memory_analysis().temp_size_in_bytes
 

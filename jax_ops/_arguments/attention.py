@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_ops._arguments import common
+from jax_ops._sharding import broadcast_over_batch
 
 UNBOUNDED = 2**40
 """A side of the window that no int32 offset can bring into play."""
@@ -96,18 +97,19 @@ def _parse_rest(
     implementation: Any,
 ) -> tuple[Options, Operands]:
     if sinks is not None:
+        first = next(iter(operands.values()))
         sinks = common.float_array("sinks", sinks)
         if sinks.shape != (heads[0] * heads[1],):
             raise ValueError(
                 f"sinks must have one logit for each of the {heads[0] * heads[1]} query heads, "
                 f"got shape {sinks.shape}"
             )
-        sinks = sinks.astype(common.sum_type(next(iter(operands.values())))).reshape(heads)
-        operands["sinks"] = jnp.broadcast_to(sinks, batch + heads)
+        sinks = sinks.astype(common.sum_type(first)).reshape(heads)
+        operands["sinks"] = broadcast_over_batch(sinks, batch, 2, like=first)
     if segment_ids is not None:
         operands |= _parse_segment_ids(segment_ids, batch, queries, keys)
     options = Options(
-        *_parse_window(window),
+        *parse_window(window),
         size**-0.5 if scale is None else common.real("scale", scale),
         common.soft_cap("logits_soft_cap", logits_soft_cap),
         common.wants_full_precision(precision),
@@ -117,13 +119,13 @@ def _parse_rest(
     return options, operands
 
 
-def _parse_window(window: Any) -> tuple[int, int]:
+def parse_window(window: Any) -> tuple[int, int]:
     if hasattr(window, "__index__") and jnp.ndim(window) == 0:
         w = int(window)
         raise TypeError(
             f"window must be a pair (left, right), got {w}, which libraries read in three ways. "
             f"Pass ({w - 1}, 0) for {w} keys with the query's own (Hugging Face's sliding_window), "
-            f"({w}, 0) for {w} earlier keys and the query's own, or ({w}, {w}) for {w} on each side."
+            f"({w}, 0) for {w} earlier keys and the query's own, or ({w}, {w}) for {w} each way."
         )
     if isinstance(window, str) or not hasattr(window, "__len__") or len(window) != 2:
         raise TypeError(f"window must be a pair (left, right) of integers or None, got {window!r}")
@@ -146,7 +148,7 @@ def _parse_segment_ids(ids: Any, batch: tuple[int, ...], queries: int, keys: int
     )
     if not is_pair and queries != keys:
         raise ValueError(
-            f"segment_ids must be a pair (query_ids, key_ids) with {queries} queries and {keys} keys"
+            f"segment_ids must be (query_ids, key_ids) with {queries} queries and {keys} keys"
         )
     parsed = {}
     sides = ids if is_pair else (ids, ids)

@@ -71,11 +71,11 @@ def _attend_in_blocks(
     query_ids: jax.Array | None = None,
     key_ids: jax.Array | None = None,
     query_offset: jax.Array | int = 0,
+    mask: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Gives each block of queries only the keys near it, so that memory is linear in the length."""
     queries, keys = query.shape[0], key.shape[0]
-    lower = _shifted(query_offset, -options.left, queries, keys)
-    upper = _shifted(query_offset, options.right, queries, keys)
+    lower, upper = window_bounds(options, query_offset, queries, keys)
     reach = options.left + options.right
     block = max(1, min(queries, max(_LEAST_BLOCK, -(-reach // 2))))
     if block + reach >= keys:
@@ -102,14 +102,30 @@ def _attend_in_blocks(
     distance = key_position - position
     visible = (key_position >= 0) & (lower <= distance) & (distance <= upper)
     if query_ids is not None and key_ids is not None:
-        ids = query_blocks(query_ids)[:, :, None]
-        visible &= (ids >= 0) & (ids == key_blocks(key_ids)[:, None, :])
+        visible &= same_segment(query_blocks(query_ids), key_blocks(key_ids))
+    visible = visible[:, None, :, None, :]
+    if mask is not None:  # [1 or N, T, S], from Flax.
+        near = mask.at[:, position, key_position].get(mode="clip")
+        heads = query.shape[1:3] if len(mask) > 1 else (1, 1)
+        visible &= near.reshape(*heads, *near.shape[1:]).transpose(2, 0, 3, 1, 4)
 
     out, lse = _attend(
         options, query_blocks(query), key_blocks(key), key_blocks(value), visible, sinks
     )
     out = out.reshape(blocks * block, *out.shape[2:])[:queries]
     return out, lse.reshape(blocks * block, *lse.shape[2:])[:queries].swapaxes(0, 1)
+
+
+def same_segment(query_ids: jax.Array, key_ids: jax.Array) -> jax.Array:
+    """`[..., T, S]`"""
+    return (query_ids[..., :, None] >= 0) & (query_ids[..., :, None] == key_ids[..., None, :])
+
+
+def window_bounds(
+    options: Options, offset: jax.Array | int, queries: int, keys: int
+) -> list[jax.Array | int]:
+    """The least and the greatest key index less query index that the window lets through."""
+    return [_shifted(offset, shift, queries, keys) for shift in (-options.left, options.right)]
 
 
 def _shifted(offset: jax.Array | int, shift: int, queries: int, keys: int) -> jax.Array | int:
@@ -138,7 +154,7 @@ def _attend(
     scores = product("btkgh,bskh->bktgs", query, key) * options.scale
     if options.soft_cap:
         scores = options.soft_cap * jnp.tanh(scores / options.soft_cap)
-    scores = jnp.where(visible[:, None, :, None, :], scores, -jnp.inf)
+    scores = jnp.where(visible, scores, -jnp.inf)
     sink = -jnp.inf if sinks is None else sinks[:, None, :, None]
     top = jax.lax.stop_gradient(jnp.maximum(scores.max(-1, keepdims=True, initial=-jnp.inf), sink))
     sees_nothing = top == -jnp.inf
