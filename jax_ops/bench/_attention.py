@@ -1,18 +1,20 @@
 """Attention workloads and their peers."""
 
+import dataclasses
 import functools
 import sys
 from typing import Any
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jax_ops
 from jax_ops.bench._case import Case, Function, Unsupported, arithmetic_of, normal, size_of
 
 
-def attention(
+def _plain(
     batch: int, tokens: int, heads: int, kv_heads: int, head_dim: int, window: list[int], dtype: str
 ) -> Case:
     q = normal(0, (batch, tokens, heads, head_dim), dtype)
@@ -39,6 +41,59 @@ def attention(
         arithmetic_of(dtype),
         {"Flex": functools.partial(_flex, left, right, tokens)},
     )
+
+
+def attention(form: str = "plain", **shape: Any) -> Case:
+    """The other forms do the plain one's work with options that few peers have."""
+    case = _plain(**shape)
+    q, k, v = case.operands
+    batch, tokens, heads, _ = q.shape
+    left, right = shape["window"]
+    if form == "plain":
+        return case
+    if form == "packed":
+        ours = functools.partial(jax_ops.packed_sliding_window_attention, window=(left, right))
+        peers = {name: functools.partial(_unpacked, peer) for name, peer in case.peers.items()}
+        return dataclasses.replace(
+            case,
+            operands=[jnp.stack([q, k, v], 2)],
+            differentiated=1,
+            ours=ours,
+            peers=peers,
+            torch_peers={},
+        )
+    if form == "sinks-documents":
+        ids = np.cumsum(np.random.default_rng(0).random((batch, tokens)) < 1 / 1000, axis=1)
+
+        def with_options(q: Any, k: Any, v: Any, sinks: Any, ids: Any, **rest: Any) -> jax.Array:
+            return case.ours(q, k, v, sinks=sinks, segment_ids=ids, **rest)
+
+        return dataclasses.replace(
+            case,
+            operands=[q, k, v, normal(3, (heads,), "float32"), jnp.asarray(ids)],
+            differentiated=4,
+            ours=with_options,
+            peers={"XLA": functools.partial(with_options, implementation="xla")},
+            torch_peers={},
+        )
+
+    def decode(q: Any, k: Any, v: Any, position: Any, **rest: Any) -> jax.Array:
+        return case.ours(q, k, v, query_offset=position, **rest)
+
+    def sliced(q: Any, k: Any, v: Any, position: Any) -> jax.Array:
+        window = (jax.lax.dynamic_slice_in_dim(x, position - left, left + 1, 1) for x in (k, v))
+        return jax.nn.dot_product_attention(q, *window, implementation="cudnn")
+
+    forms: dict[str, Function] = {
+        "XLA": functools.partial(decode, implementation="xla"),
+        "cuDNN": sliced,
+    }
+    moved = size_of(k, v) * (left + 1) / tokens
+    return Case([q[:, :1], k, v, jnp.int32(tokens - 100)], 0, decode, forms, (moved, 0))
+
+
+def _unpacked(peer: Function, qkv: jax.Array) -> jax.Array:
+    return peer(*jnp.unstack(qkv, axis=2))
 
 
 def _cudnn(left: int, right: int, *qkv: jax.Array) -> jax.Array:

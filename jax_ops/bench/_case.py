@@ -18,7 +18,7 @@ class Unsupported(Exception):
 class Case:
     operands: Sequence[jax.Array]
     differentiated: int
-    """Train takes the gradients of this many operands, from the first on."""
+    """How many leading operands train differentiates. With 0 there is no train."""
     ours: Function
     peers: Mapping[str, Function]
     """The first is plain XLA, which every other result is checked against."""

@@ -61,7 +61,10 @@ def avg_pool3d(
         return pool if layout == "NCDHW" else lambda x: pool(x.movedim(-1, 1)).movedim(1, -1)
 
     moved = size_of(x, jax.eval_shape(ours, x))
-    peers = {"XLA": one_window, "XLA by axis": functools.partial(ours, implementation="xla")}
+    peers: dict[str, Function] = {
+        "XLA": one_window,
+        "XLA by axis": functools.partial(ours, implementation="xla"),
+    }
     return Case((x,), 1, ours, peers, (moved, 2 * moved), torch_peers={"PyTorch": pytorch})
 
 

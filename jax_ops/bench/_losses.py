@@ -1,10 +1,17 @@
 """Loss workloads and their peers."""
 
+import functools
+import math
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
 import jax_ops
-from jax_ops.bench._case import Case, normal, size_of
+from jax_ops.bench._case import Case, Function, arithmetic_of, normal, size_of
+
+_TEMPERATURE = 2.0
+_HARD_WEIGHT = 0.25
 
 
 def kl_div(rows: int, classes: int, dtype: str) -> Case:
@@ -19,3 +26,103 @@ def kl_div(rows: int, classes: int, dtype: str) -> Case:
 
     x, t = make_operands()
     return Case((x, t), 1, jax_ops.kl_div, {"XLA": plain}, (size_of(x, t), size_of(x, t, x)))
+
+
+def distillation_loss(
+    rows: int, classes: int, dtype: str, beta: float = 0.0, labelled: bool = False
+) -> Case:
+    student, teacher = (normal(seed, (rows, classes), dtype, 2.0) for seed in (0, 1))
+    moved = (size_of(student, teacher), size_of(student, teacher, student))
+    if not labelled:
+        return Case(
+            (student, teacher),
+            1,
+            functools.partial(jax_ops.distillation_loss, temperature=_TEMPERATURE, beta=beta),
+            {"XLA": lambda s, t: _plain_rows(s, t, _TEMPERATURE, beta).mean()},
+            moved,
+            torch_peers={"torch.compile": _compiled_kl} if beta == 0 else {},
+        )
+
+    def ours(s: jax.Array, t: jax.Array, temperature: Any, weights: Any, labels: Any) -> jax.Array:
+        return jax_ops.distillation_loss(
+            s,
+            t,
+            temperature=temperature,
+            beta=beta,
+            weights=weights,
+            labels=labels,
+            hard_weight=_HARD_WEIGHT,
+        )
+
+    def plain(s: jax.Array, t: jax.Array, temperature: Any, weights: Any, labels: Any) -> jax.Array:
+        wide = s.astype(jnp.float32)
+        hard = jax.nn.logsumexp(wide, -1) - jnp.take_along_axis(wide, labels[:, None], -1)[:, 0]
+        losses = (1 - _HARD_WEIGHT) * _plain_rows(s, t, temperature, beta) + _HARD_WEIGHT * hard
+        return (weights * losses).sum() / weights.sum()
+
+    extras = (
+        jnp.float32(_TEMPERATURE),
+        1 + abs(normal(2, (rows,), "float32")),
+        jnp.arange(rows) * 31 % classes,
+    )
+    return Case((student, teacher, *extras), 1, ours, {"XLA": plain}, moved)
+
+
+def linear_distillation_loss(
+    rows: int, classes: int, student_width: int, teacher_width: int, dtype: str
+) -> Case:
+    operands = []
+    for seed, width in ((0, student_width), (2, teacher_width)):
+        operands += [
+            normal(seed, (rows, width), dtype),
+            normal(seed + 1, (width, classes), dtype, 2 * width**-0.5),
+        ]
+
+    def plain(*arrays: jax.Array) -> jax.Array:
+        return _plain_rows(arrays[0] @ arrays[1], arrays[2] @ arrays[3], _TEMPERATURE, 0).mean()
+
+    return Case(
+        operands,
+        2,
+        functools.partial(jax_ops.linear_distillation_loss, temperature=_TEMPERATURE),
+        {"XLA": plain},
+        (size_of(*operands), size_of(*operands, *operands[:2])),
+        (
+            2 * rows * classes * (student_width + teacher_width),
+            2 * rows * classes * (3 * student_width + teacher_width),
+        ),
+        arithmetic_of(dtype),
+        {"Liger": _liger},
+    )
+
+
+def _plain_rows(student: jax.Array, teacher: jax.Array, temperature: Any, beta: float) -> jax.Array:
+    log_q, log_p = (
+        jax.nn.log_softmax(x.astype(jnp.float32) / temperature) for x in (student, teacher)
+    )
+
+    def kl(log_a: jax.Array, log_b: jax.Array) -> jax.Array:
+        return temperature**2 * (jnp.exp(log_a) * (log_a - log_b)).sum(-1)
+
+    if beta in (0, 1):
+        return kl(log_q, log_p) if beta else kl(log_p, log_q)
+    log_m = jnp.logaddexp(log_p + math.log(beta), log_q + math.log(1 - beta))
+    return beta * kl(log_p, log_m) + (1 - beta) * kl(log_q, log_m)
+
+
+def _compiled_kl() -> Function:
+    import torch
+
+    def loss(student: Any, teacher: Any) -> Any:
+        log_q, log_p = (torch.log_softmax(x.float() / _TEMPERATURE, -1) for x in (student, teacher))
+        return _TEMPERATURE**2 * (log_p.exp() * (log_p - log_q)).sum(-1).mean()
+
+    return torch.compile(loss, dynamic=False)
+
+
+def _liger() -> Function:
+    from liger_kernel.transformers import LigerFusedLinearJSD
+
+    loss = LigerFusedLinearJSD(jsd_beta=0.0, temperature=_TEMPERATURE)
+    # It takes [V, D] heads.
+    return lambda s, s_head, t, t_head: _TEMPERATURE**2 * loss(s, s_head.T, t, t_head.T, None)

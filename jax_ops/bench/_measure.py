@@ -46,7 +46,7 @@ class Row:
 def measure(workload: Workload) -> Iterator[Row]:
     with jax.enable_x64(workload.parameters["dtype"] == "float64"):
         case = workload.build()
-        for index, mode in enumerate(MODES):
+        for index, mode in enumerate(MODES if case.differentiated else MODES[:1]):
             floor = case.bytes_moved[index] / _timing.bytes_per_microsecond()
             if case.flops[index]:
                 floor = max(

@@ -12,6 +12,8 @@ from jax_ops.bench._case import Case
 _FAMILIES: dict[str, Callable[..., Case]] = {
     "attention": _attention.attention,
     "kl_div": _losses.kl_div,
+    "distillation_loss": _losses.distillation_loss,
+    "linear_distillation_loss": _losses.linear_distillation_loss,
     "avg_pool3d": _layers.avg_pool3d,
     "batch_fc": _layers.batch_fc,
     "ensemble_reduce": _ensemble.ensemble_reduce,
