@@ -1,9 +1,9 @@
 """Dense attention and its gradients in NumPy, and the check that the attention suites share."""
 
 import numpy as np
+from harness import assert_accurate, random
 
 import jax_ops
-from harness import assert_accurate, random
 
 
 def visibility(batch, queries, keys, window, query_offset=None, segment_ids=None):

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-
 from attention_oracle import check
 
 TYPES = {

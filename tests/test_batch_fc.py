@@ -5,9 +5,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from harness import assert_accurate, assert_close, assert_same_bits, random, with_gradients
 
 import jax_ops
-from harness import assert_accurate, assert_close, assert_same_bits, random, with_gradients
 
 TYPES = {
     "bfloat16": {"dtype": "bfloat16"},

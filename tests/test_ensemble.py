@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from harness import FLOAT_TYPES, assert_accurate, assert_close, random
 
 import jax_ops
-from harness import FLOAT_TYPES, assert_accurate, assert_close, random
 
 RNG = functools.partial(np.random.default_rng, 5)
 # The first fits the one-launch kernel, and the second streams.

@@ -5,9 +5,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from harness import FLOAT_TYPES, assert_accurate, assert_close, random
 
 import jax_ops
-from harness import FLOAT_TYPES, assert_accurate, assert_close, random
 
 REDUCTIONS = ["none", "row", "sum", "mean", "batchmean"]
 

@@ -1,0 +1,88 @@
+"""One small call of every public operator, for the tests that all of them must pass."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from harness import random
+
+import jax_ops
+
+
+@dataclasses.dataclass(frozen=True)
+class Operator:
+    function: Callable
+    """Of the float operands and `implementation`."""
+    shapes: list
+    axes: list
+    """For each operand, an axis that devices can divide with no communication, or None."""
+
+    def operands(self, *leading, seed=0):
+        return [
+            jnp.asarray(random(seed + i, (*leading, *s), scale=0.7))
+            for i, s in enumerate(self.shapes)
+        ]
+
+    def using(self, implementation):
+        return functools.partial(self.function, implementation=implementation)
+
+
+def _attention(q, k, v, sinks=None, **kw):
+    return jax_ops.sliding_window_attention(
+        q, k, v, window=(3, 1), sinks=sinks, precision="highest", **kw
+    )
+
+
+def _linear_distillation(*operands, **kw):
+    return jax_ops.linear_distillation_loss(*operands, chunk_size=16, reduction="sum", **kw)
+
+
+def _ensemble(lengths, **options):
+    return lambda x, w, **kw: jax_ops.ensemble_reduce(x, np.array(lengths), w, **options, **kw)
+
+
+OPERATORS = {
+    "attention": Operator(
+        _attention, [(8, 6, 2, 4), (8, 6, 1, 4), (8, 6, 1, 4), (2,)], [0, 0, 0, None]
+    ),
+    "attention-by-heads": Operator(_attention, [(6, 16, 4), (6, 8, 4), (6, 8, 4)], [1, 1, 1]),
+    "packed-attention": Operator(
+        functools.partial(jax_ops.packed_sliding_window_attention, precision="highest"),
+        [(5, 3, 8, 4)],
+        [2],
+    ),
+    "kl_div": Operator(
+        functools.partial(jax_ops.kl_div, reduction="sum", log_target=True), [(8, 5)] * 2, [0, 0]
+    ),
+    "kl_div-rows": Operator(
+        functools.partial(jax_ops.kl_div, reduction="row", log_target=True), [(2, 8, 5)] * 2, [1, 1]
+    ),
+    "distillation": Operator(
+        functools.partial(jax_ops.distillation_loss, beta=0.4, reduction="sum"),
+        [(8, 5)] * 2,
+        [0, 0],
+    ),
+    "linear-distillation": Operator(
+        _linear_distillation, [(32, 3), (3, 5), (32, 4), (4, 5)], [0, None, 0, None]
+    ),
+    "avg_pool3d": Operator(
+        lambda x, **kw: jax_ops.avg_pool3d(x, 2, 1, 1, **kw), [(8, 2, 3, 3)], [0]
+    ),
+    "avg_pool3d-by-channels": Operator(
+        lambda x, **kw: jax_ops.avg_pool3d(x, 2, layout="NDHWC", **kw), [(2, 2, 4, 8)], [3]
+    ),
+    "batch_fc": Operator(
+        functools.partial(jax_ops.batch_fc, activation="silu", slot_axis=1, precision="highest"),
+        [(5, 8, 3), (8, 3, 2), (8, 2)],
+        [1, 0, 0],
+    ),
+    "ensemble": Operator(
+        _ensemble([3, 0, 4], normalize=True, offsets=[2, 0, 0]), [(8, 7), (3,)], [0, None]
+    ),
+    "ensemble-streamed": Operator(_ensemble([2] * 3 + [0] * 300), [(8, 7), (303,)], [0, None]),
+    "segment_sigmoid_mean": Operator(
+        lambda x, **kw: jax_ops.segment_sigmoid_mean(x, [3, 4], **kw), [(8, 7)], [0]
+    ),
+}

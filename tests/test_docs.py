@@ -1,0 +1,15 @@
+import re
+
+import pytest
+from emulator import ROOT
+
+EXAMPLES = [
+    pytest.param(code, id=f"{page.name}-{index}")
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+]
+
+
+@pytest.mark.parametrize("code", EXAMPLES)
+def test_example_runs(code):
+    exec(code, {})

@@ -1,0 +1,118 @@
+"""The two command-line programs, and the package around them."""
+
+import json
+import re
+import subprocess
+import sys
+
+import emulator
+import pytest
+from harness import HAS_GPU
+
+import jax_ops
+from jax_ops._demo import run as demo
+from jax_ops.bench import _measure, _report, _timing, _workloads
+from jax_ops.bench.__main__ import main as bench
+
+SMALL_WORKLOADS = {
+    "attention": {
+        "batch": 1,
+        "tokens": 40,
+        "heads": 2,
+        "kv_heads": 1,
+        "head_dim": 8,
+        "window": [5, 2],
+    },
+    "kl_div": {"rows": 4, "classes": 9},
+    "distillation_loss": {"rows": 4, "classes": 9, "beta": 0.5, "labelled": True},
+    "linear_distillation_loss": {"rows": 4, "classes": 9, "student_width": 3, "teacher_width": 5},
+    "avg_pool3d": {
+        "batch": 1,
+        "channels": 2,
+        "volume": [4, 6, 6],
+        "kernel": [3] * 3,
+        "stride": [2] * 3,
+        "padding": [1] * 3,
+        "layout": "NDHWC",
+        "ceil_mode": True,
+    },
+    "batch_fc": {"slots": 2, "instances": 5, "in_dim": 3, "out_dim": 4},
+    "ensemble_reduce": {"models": 5, "logits": 70, "lengths": "zipf"},
+}
+
+
+def test_the_demo_trains_and_says_where():
+    done = subprocess.run([sys.executable, "-m", "jax_ops"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "All checks passed" in done.stdout
+    assert ("it ran on XLA" in done.stdout) != HAS_GPU
+
+
+def test_the_demo_fails_when_an_operator_is_wrong(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["jax_ops"])
+    monkeypatch.setattr(demo, "_check_training", lambda *_: [])
+    monkeypatch.setattr(
+        demo, "_OPERATORS", {"kl_div": (lambda x, implementation: x + bool(implementation), [(3,)])}
+    )
+    assert demo.main() == 1
+    assert "FAILED: kl_div" in capsys.readouterr().out
+
+
+@pytest.fixture
+def no_timer(monkeypatch):
+    """CUPTI needs a GPU, and tests do not judge speed."""
+    monkeypatch.setattr(_timing, "microseconds", lambda *_: 2.0)
+    monkeypatch.setattr(_timing, "bytes_per_microsecond", lambda: 1e3)
+    monkeypatch.setattr(_timing, "flops_per_microsecond", lambda _: 1e6)
+    monkeypatch.setitem(sys.modules, "torch", None)
+
+
+@pytest.mark.parametrize("family", SMALL_WORKLOADS)
+def test_the_benchmarks_peers_compute_the_same_thing(no_timer, family, tmp_path):
+    workload = _workloads.Workload(
+        f"{family}/small", SMALL_WORKLOADS[family] | {"dtype": "float32"}, (1.5, None)
+    )
+    rows = list(_measure.measure(workload))
+    for row in rows:
+        assert not [name for name in row.skipped if name.startswith(("XLA", "jax_ops"))], (
+            row.skipped
+        )
+    assert "1.5 (short)" in _report.table(rows)
+    _report.write_json(rows, tmp_path / "rows.json")
+    assert [row["speedup"] for row in json.loads((tmp_path / "rows.json").read_text())["rows"]] == [
+        1,
+        1,
+    ]
+    _report.write_plot(rows, tmp_path / "rows.png")
+    assert (tmp_path / "rows.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_benchmark_does_not_time_a_wrong_result(no_timer, monkeypatch):
+    monkeypatch.setattr(jax_ops, "kl_div", lambda x, t: (x * t).sum())
+    workload = _workloads.Workload("kl_div/small", SMALL_WORKLOADS["kl_div"] | {"dtype": "float32"})
+    row = next(_measure.measure(workload))
+    assert "jax_ops" not in row.times
+    assert "differs from XLA" in row.skipped["jax_ops"]
+
+
+def test_the_benchmark_selects_by_family_or_name(capsys):
+    assert {w.name.split("/")[0] for w in _workloads.select([])} == set(SMALL_WORKLOADS)
+    assert [w.name for w in _workloads.select(["ssim", "kl_div/gpt2"])] == [
+        "kl_div/gpt2",
+        "avg_pool3d/ssim",
+    ]
+    with pytest.raises(SystemExit):
+        bench(["nothing"])
+    assert "No workload or family is named 'nothing'" in capsys.readouterr().err
+
+
+def test_every_operator_has_a_reference():
+    assert set(jax_ops.reference.__all__) == set(jax_ops.__all__) - {"reference"}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has CUDA")
+def test_the_extension_imports_with_no_driver_and_has_every_target():
+    from jax_ops import _cuda
+
+    listed = re.findall(r'"(jax_ops_\w+_v\d+)"', (emulator.ROOT / "cuda" / "targets.h").read_text())
+    assert sorted(_cuda.handlers()) == sorted(listed)

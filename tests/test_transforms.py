@@ -1,0 +1,252 @@
+"""Every operator under JAX's transforms: the kernels must give what plain jax.numpy gives."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from harness import HAS_GPU
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+from operator_table import OPERATORS
+
+import jax_ops
+from jax_ops._binding import extension
+
+
+@pytest.fixture(params=OPERATORS)
+def operator(request):
+    with jax.default_matmul_precision("highest"):
+        yield OPERATORS[request.param]
+
+
+def assert_trees_close(actual, expected):
+    for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert got.shape == want.shape
+        np.testing.assert_allclose(
+            got, want, rtol=0, atol=2e-5 * np.abs(want).max(), equal_nan=False
+        )
+
+
+def compare(transform, operator, operands, implementation="cuda"):
+    """Returns the lowered program of the kernels."""
+    lowered = jax.jit(transform(operator.using(implementation))).lower(*operands)
+    assert_trees_close(
+        lowered.compile()(*operands), jax.jit(transform(operator.using("xla")))(*operands)
+    )
+    return lowered.as_text()
+
+
+def scalar(function):
+    """A loss with a different cotangent for each element, and a second derivative."""
+    return lambda *operands: jnp.sin(function(*operands)).sum()
+
+
+def train(function):
+    return lambda *operands: jax.value_and_grad(lambda x: scalar(function)(*x))(operands)
+
+
+def launches(text):
+    return len(re.findall(r"custom_call @jax_ops_", text))
+
+
+@pytest.mark.parametrize("implementation", [None, "cuda"])
+def test_eager_calls(operator, implementation):
+    operands = operator.operands()
+    assert_trees_close(
+        train(operator.using(implementation))(*operands), train(operator.using("xla"))(*operands)
+    )
+
+
+def test_nested_vmap_is_one_launch(operator):
+    """The outer map takes axis 1 of the first operand, and the inner axis 0 of the last."""
+    count = len(operator.shapes)
+    inner, outer = (None,) * (count - 1) + (0,), (1,) + (None,) * (count - 1)
+    operands = operator.operands()
+    operands[-1] = operator.operands(3)[-1]
+    operands[0] = jnp.stack([operands[0], operands[0] + 1], 1)
+    text = compare(lambda f: jax.vmap(jax.vmap(f, inner), outer), operator, operands)
+    assert launches(text) == 1
+    compare(lambda f: train(jax.vmap(jax.vmap(f, inner), outer)), operator, operands)
+
+
+def test_vmap_of_grad(operator):
+    axes = (0,) + (None,) * (len(operator.shapes) - 1)
+    compare(
+        lambda f: jax.vmap(train(f), axes),
+        operator,
+        [operator.operands(3)[0], *operator.operands()[1:]],
+    )
+
+
+def test_second_derivatives(operator):
+    def both_ways(function):
+        def run(*operands):
+            gradient = jax.grad(lambda x: scalar(function)(*x))
+            forward = jax.jvp(gradient, (operands,), (operands,))[1]
+            reverse = jax.grad(lambda x: sum(jnp.square(g).sum() for g in gradient(x)))(operands)
+            return forward, reverse
+
+        return run
+
+    compare(both_ways, operator, operator.operands())
+
+
+def test_jacobian_and_hessian(operator):
+    def along_two_directions(function):
+        def run(first, *rest):
+            def moved(step):
+                return function(first + step[0] * jnp.cos(first) + step[1] * first, *rest)
+
+            return jax.jacrev(lambda s: moved(s).ravel()[:3])(jnp.zeros(2)), jax.hessian(
+                scalar(moved)
+            )(jnp.zeros(2))
+
+        return run
+
+    compare(along_two_directions, operator, operator.operands())
+
+
+def test_checkpoint_inside_scan(operator):
+    def scanned(function):
+        step = jax.checkpoint(scalar(function))
+        return train(
+            lambda *stacks: (
+                jax.lax.scan(lambda total, x: (total + step(*x), None), 0.0, stacks)[0] / 100
+            )
+        )
+
+    compare(scanned, operator, operator.operands(2))
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+def test_asking_one_jitted_function_for_different_gradients(operator, mapped):
+    """JAX reuses a forward rule that it traced earlier, with the residual tree of the latest."""
+    wrap = jax.vmap if mapped else lambda f: f
+    operands = operator.operands(*[2] * mapped)
+    every = tuple(range(len(operands)))
+    function = jax.jit(wrap(jax.jit(scalar(operator.using("cuda")))))
+    expected = jax.grad(lambda *x: wrap(scalar(operator.using("xla")))(*x).sum(), every)(*operands)
+
+    def plain(*x):
+        return function(*x).sum()
+
+    def scanned(*x):
+        """Differentiates the cached function anew, by another route."""
+        return jax.lax.scan(lambda *_: (jax.checkpoint(plain)(*x), None), 0.0, length=1)[0]
+
+    for loss, wanted in [
+        (plain, every),
+        (plain, every[:1]),
+        (scanned, every),
+        (plain, every[-1:]),
+        (scanned, every[:1]),
+    ]:
+        assert_trees_close(
+            jax.jit(jax.grad(loss, wanted))(*operands), [expected[i] for i in wanted]
+        )
+
+
+def test_an_unwanted_gradient_is_not_computed(operator):
+    first, *rest = operator.operands()
+    step = jax.checkpoint(scalar(jax.jit(operator.using("cuda"))))
+    text = jax.jit(jax.grad(step)).lower(first, *rest).as_text()
+    computed = {
+        name for names in re.findall(r'results = "([\w ]*)"', text) for name in names.split()
+    }
+    assert len({name for name in computed if name.endswith("_grad")}) == 1
+
+
+def test_lowering_for_a_gpu_holds_kernels_and_for_a_tpu_none(operator, monkeypatch):
+    monkeypatch.setattr(extension, "_platforms_with_kernels", {"cuda"})
+    traced = jax.jit(train(operator.using(None))).trace(*operator.operands())
+    assert launches(traced.lower(lowering_platforms=("cuda",)).as_text()) > 0
+    assert launches(traced.lower(lowering_platforms=("tpu",)).as_text()) == 0
+
+
+def test_export_round_trip(operator):
+    operands, function = operator.operands(), jax.jit(train(operator.using("cuda")))
+    targets = set(
+        re.findall(r"custom_call @(jax_ops_\w+_v\d+)", function.lower(*operands).as_text())
+    )
+    checks = [jax.export.DisabledSafetyCheck.custom_call(target) for target in targets]
+    assert_trees_close(
+        jax.export.export(function, disabled_checks=checks)(*operands).call(*operands),
+        function(*operands),
+    )
+
+
+def test_missing_kernels_are_an_error(monkeypatch):
+    monkeypatch.setattr(extension, "_platforms_with_kernels", set())
+    for implementation, platform, message in [
+        (None, "cuda", "could not be loaded"),
+        ("cuda", "cpu", "needs an NVIDIA GPU"),
+    ]:
+        traced = jax.jit(lambda x, i=implementation: jax_ops.kl_div(x, x, implementation=i)).trace(
+            jnp.ones(11)
+        )
+        with pytest.raises(RuntimeError, match=message):
+            traced.lower(lowering_platforms=(platform,))
+
+
+# Eight CPU devices, which run the emulator's handlers where there is no GPU.
+SHARDED = None if HAS_GPU else "cuda"
+
+
+def specs_of(operator):
+    return tuple(P() if axis is None else P(*[None] * axis, "x") for axis in operator.axes)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_sharded_jit_gathers_nothing(operator, axis_type):
+    operands = operator.operands()
+    expected = jax.jit(train(operator.using("xla")))(*operands)
+    mesh = jax.make_mesh((4,), ("x",), (axis_type,), devices=jax.devices("cpu")[:4])
+    placed = [
+        jax.device_put(x, NamedSharding(mesh, s))
+        for x, s in zip(operands, specs_of(operator), strict=True)
+    ]
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(train(operator.using(SHARDED))).lower(*placed).compile()
+        results = jax.device_get(compiled(*placed))
+    assert_trees_close(results, expected)
+    assert HAS_GPU or "all-gather" not in compiled.as_text()
+
+
+@pytest.mark.parametrize("implementation", [None, SHARDED or "xla"])
+def test_shard_map(operator, implementation):
+    operands, specs = operator.operands(), specs_of(operator)
+    mesh = jax.make_mesh((4,), ("x",), (AxisType.Auto,), devices=jax.devices("cpu")[:4])
+
+    def sharded(implementation):
+        def local(*shards):
+            return jax.lax.psum(scalar(operator.using(implementation))(*shards), "x")
+
+        return jax.jit(
+            jax.value_and_grad(
+                lambda x: jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=P())(*x)
+            )
+        )
+
+    def one_device(operands):
+        pieces = [
+            [x] * 4 if a is None else jnp.split(x, 4, a)
+            for x, a in zip(operands, operator.axes, strict=True)
+        ]
+        return sum(scalar(operator.using("xla"))(*shards) for shards in zip(*pieces, strict=True))
+
+    assert_trees_close(
+        sharded(implementation)(jax.device_get(operands)),
+        jax.jit(jax.value_and_grad(one_device))(operands),
+    )
+
+
+def test_replicated_weight_under_shard_map():
+    mesh = jax.make_mesh((2,), ("x",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])
+
+    @jax.shard_map(mesh=mesh, in_specs=(P(None, "x"), P()), out_specs=P())
+    def loss(x, weight):
+        return jax.lax.psum(jax_ops.batch_fc(x, weight, implementation=SHARDED).sum(), "x")
+
+    assert jax.jit(jax.grad(loss, 1))(np.float32([[[1], [2]]]), np.float32([[[3]]])) == 3
