@@ -30,7 +30,7 @@ _OPERATORS: dict[str, tuple[Callable[..., jax.Array], list[tuple[int, ...]]]] = 
         [(3, 100, 9), (3, 9, 20), (3, 20)],
     ),
     "ensemble": (
-        lambda x, w, **kw: jax_ops.ensemble_reduce(x, [40, 0, 60], w, **kw),
+        lambda x, w, **kw: jax_ops.ensemble_reduce(x, np.array([40, 0, 60]), w, **kw),
         [(100,), (3,)],
     ),
 }
@@ -88,9 +88,7 @@ def _check_training(task: tasks.Task, on_nvidia: bool) -> list[str]:
     losses, step = _train(task, None)
     kernels = [family for family in task.families if _holds_kernel(step, family)]
     print(f"  Kernels in the compiled step: {', '.join(kernels) or 'none; it ran on XLA'}")
-    print(
-        f"  Mean loss of every {_STEPS_PER_REPORT} steps ({task.baseline:.3f} would ignore the input)"
-    )
+    print(f"  Mean loss of every {_STEPS_PER_REPORT} steps (guessing gives {task.baseline:.3f})")
     print(f"    {'CUDA' if kernels else 'XLA':<4}", *(f"{loss:.3f}" for loss in losses))
     failures = [] if losses[-1] < 0.9 * min(losses[0], task.baseline) else ["the loss did not fall"]
     if on_nvidia:
