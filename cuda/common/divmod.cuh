@@ -26,6 +26,11 @@ class Divisor {
     return (static_cast<uint32_t>(uint64_t{n} * multiplier_ >> 32) + n) >> shift_;
   }
 
+  // For any dividend that is not negative.
+  __host__ __device__ int64_t DivideWide(int64_t dividend) const {
+    return dividend <= INT32_MAX ? Divide(dividend) : dividend / value_;
+  }
+
   __host__ __device__ Result DivMod(int dividend) const {
     const int quotient = Divide(dividend);
     return {quotient, dividend - quotient * value_};

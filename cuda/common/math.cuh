@@ -51,6 +51,9 @@ struct Sigmoid {
     value = x < 0 ? lower : upper;
     slope = lower * upper;
   }
+
+  // The value alone needs no such care: where the exponential overflows, 0 is right.
+  __device__ static T ValueOf(T x) { return Reciprocal(1 + FastExp(-x)); }
 };
 
 }  // namespace jax_ops

@@ -11,6 +11,9 @@ inline constexpr unsigned kAllLanes = 0xffffffffu;
 __device__ inline int LaneIndex() { return threadIdx.x % kWarpSize; }
 __device__ inline int WarpIndex() { return threadIdx.x / kWarpSize; }
 
+// Tells the compiler that every lane has this value, so that it can branch and address by the warp.
+__device__ inline int Uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
 // The sum over each aligned group of `lanes` lanes (a power of two), in all of them.
 template <typename T>
 __device__ T LaneSum(T value, int lanes = kWarpSize) {
@@ -48,10 +51,10 @@ struct Scan {
   T before, total;
 };
 
-// The sum of the integers of the threads before this one, and of the whole block.
-template <typename T>
+// The sum of the integers of the threads before this one, and of the whole block of kWarps.
+template <int kWarps, typename T>
 __device__ Scan<T> BlockScan(T value) {
-  __shared__ T warp_sums[kWarpSize];
+  __shared__ T warp_sums[kWarps];
   T inclusive = value;
 #pragma unroll
   for (int step = 1; step < kWarpSize; step *= 2) {
@@ -62,7 +65,8 @@ __device__ Scan<T> BlockScan(T value) {
   if (LaneIndex() == kWarpSize - 1) warp_sums[WarpIndex()] = inclusive;
   __syncthreads();  // Every warp's sum is written.
   Scan<T> scan{inclusive - value, 0};
-  for (int warp = 0; warp < static_cast<int>(blockDim.x) / kWarpSize; ++warp) {
+#pragma unroll
+  for (int warp = 0; warp < kWarps; ++warp) {
     if (warp < WarpIndex()) scan.before += warp_sums[warp];
     scan.total += warp_sums[warp];
   }

@@ -24,7 +24,10 @@ struct Shared {
   // The part, of `size` elements, that belongs to batch element `index`.
   template <typename T>
   __host__ __device__ const T* At(int64_t index, int64_t size = 1) const {
-    return static_cast<const T*>(data) + (repeat == 1 ? index : index / repeat) * size;
+    return static_cast<const T*>(data) + (repeat == 1      ? index
+                                          : index < repeat ? 0
+                                                           : index / repeat) *
+                                             size;
   }
 };
 

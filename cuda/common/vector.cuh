@@ -54,6 +54,19 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
     }
   }
 
+  __device__ bool HasSignBit() const {
+    uint32_t bits = 0;
+#pragma unroll
+    for (int i = 0; i < N; i += kPaired ? 2 : 1) {
+      if constexpr (kPaired) {
+        bits |= words[i / 2];
+      } else {
+        bits |= BitCast<uint32_t>(static_cast<float>((*this)[i]));
+      }
+    }
+    return bits & (kPaired ? 0x80008000u : 0x80000000u);
+  }
+
   __device__ static Vector From(const Sum<T>* values) {
     Vector vector;
 #pragma unroll
@@ -71,8 +84,9 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
   __device__ void Store(void* destination) const { *static_cast<Vector*>(destination) = *this; }
 };
 
-// Elements [begin, end) of an array, visited in vectors whose index is a multiple of N. Vectors at
-// the ends, and all of them if the array itself is misaligned, move one element at a time.
+// Elements [begin, end) of a global array, visited in vectors whose index is a multiple of N.
+// Vectors at the ends, and all of them if the array itself is misaligned, move one element at a
+// time.
 template <int N>
 struct Span {
   int begin, end;
@@ -101,7 +115,14 @@ struct Span {
 
   template <typename T>
   __device__ void Store(T* array, int index, const Sum<T> (&values)[N]) const {
-    if (IsWhole(index)) return Vector<T, N>::From(values).Store(array + index);
+    if (IsWhole(index)) {
+      // Through the intrinsic: beside the loop below, the compiler splits a plain store into words.
+#pragma unroll
+      for (int i = 0; i < N; i += kVectorSize<T>)
+        __stwb(reinterpret_cast<uint4*>(array + index + i),
+               BitCast<uint4>(Vector<T>::From(values + i)));
+      return;
+    }
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       if (Holds(index + i)) array[index + i] = static_cast<T>(values[i]);

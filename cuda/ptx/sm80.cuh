@@ -6,6 +6,7 @@
 #include <cuda_fp16.h>
 
 #include <cstdint>
+#include <cstring>
 #include <type_traits>
 
 namespace jax_ops::ptx {
@@ -22,6 +23,29 @@ __device__ inline SharedAddress ToShared(const void* pointer) {
 __device__ inline int Opaque(int value) {
   asm volatile("" : "+r"(value));
   return value;
+}
+
+// A value of 2, 4, 8 or 16 bytes, in one access.
+template <typename V>
+__device__ inline V LoadShared(SharedAddress address) {
+  return *static_cast<const V*>(__cvta_shared_to_generic(address));
+}
+
+// In assembly, because the compiler likes to split conditional stores into words.
+template <typename V>
+__device__ inline void StoreShared(SharedAddress address, V value) {
+  uint32_t w[4] = {};
+  memcpy(w, &value, sizeof(V));
+  if constexpr (sizeof(V) == 16) {
+    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(w[0]), "r"(w[1]),
+                 "r"(w[2]), "r"(w[3])
+                 : "memory");
+  } else if constexpr (sizeof(V) == 8) {
+    asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(address), "r"(w[0]), "r"(w[1])
+                 : "memory");
+  } else {
+    *static_cast<V*>(__cvta_shared_to_generic(address)) = value;
+  }
 }
 
 // Starts a copy of 4, 8 or 16 bytes. Where `valid` is false it writes zeros and reads nothing.
@@ -98,6 +122,17 @@ __device__ inline uint32_t RoundToTf32(float value) {
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
 #endif
   return bits;
+}
+
+// The maxima of two pairs of 16-bit values. As with fmax, a number wins over NaN.
+template <typename T>
+__device__ inline uint32_t MaxOfPairs(uint32_t a, uint32_t b) {
+  if constexpr (std::is_same_v<T, __half>) {
+    asm("max.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else {
+    asm("max.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  }
+  return a;
 }
 
 // One instruction each, good to about 22 bits. Subnormal values count as zero.

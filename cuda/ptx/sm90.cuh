@@ -12,25 +12,34 @@ __device__ inline int ClusterRank() {
   return rank;
 }
 
-// The two halves of a barrier for every thread of the cluster. With kPublishes, the thread's
-// earlier writes are visible to those who wait.
-template <bool kPublishes>
-__device__ inline void ArriveAtCluster() {
-  if constexpr (kPublishes) {
-    asm volatile("barrier.cluster.arrive.release;" ::: "memory");
-  } else {
-    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
-  }
+// A barrier for every thread of the cluster.
+__device__ inline void SyncCluster() {
+  asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
 }
 
-__device__ inline void WaitForCluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+// Starts to copy the first `bytes` of 16, and fills the rest with zeros. With none, does nothing.
+__device__ inline void CopyPrefixAsync(SharedAddress destination, const void* source, int bytes) {
+  asm volatile(
+      "{\n.reg .pred any;\nsetp.gt.s32 any, %2, 0;\n@any cp.async.cg.shared.global.L2::128B [%0], "
+      "[%1], 16, %2;\n}" ::"r"(destination),
+      "l"(source), "r"(bytes)
+      : "memory");
+}
 
-// The same place in the shared memory of another block of the cluster.
-template <typename T>
-__device__ T* InClusterBlock(T* shared, int rank) {
-  T* remote;
-  asm("mapa.u64 %0, %1, %2;" : "=l"(remote) : "l"(shared), "r"(rank));
-  return remote;
+// The same pointer to shared memory, held in a register. Otherwise each use reads a slow special
+// register for the block's place in its cluster. The whole warp calls this.
+__device__ inline char* Pinned(char* shared) {
+  return static_cast<char*>(
+      __cvta_shared_to_generic(__shfl_sync(0xffffffffu, ToShared(shared), 0)));
+}
+
+// True in one lane, always the same. The compiler then knows that it need not loop over lanes to
+// issue an instruction that takes uniform registers.
+__device__ inline bool IsLeader() {
+  int elected;
+  asm volatile("{\n.reg .pred p;\nelect.sync _|p, 0xffffffff;\nselp.b32 %0, 1, 0, p;\n}"
+               : "=r"(elected));
+  return elected;
 }
 
 // A barrier, numbered 1 to 15, for `threads` threads of the block.
@@ -60,9 +69,17 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
+  __device__ void Arrive(int count) {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(count) : "memory");
+  }
+
   __device__ void ArriveAndExpect(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
                  : "memory");
+  }
+
+  __device__ void Expect(int bytes) {
+    asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
   }
 
   // Arrives once this thread's CopyAsync calls have landed.
@@ -86,6 +103,19 @@ class Barrier {
   uint64_t state_;
 };
 
+// Writes to the shared memory of block `rank` of the cluster, and counts the bytes on its barrier.
+// Unlike a cluster barrier, this does not wait for the thread's earlier writes to global memory.
+__device__ inline void SendToBlock(int rank, SharedAddress destination, uint64_t value,
+                                   const Barrier& barrier) {
+  asm volatile(
+      "{\n.reg .b32 to, barrier;\n"
+      "mapa.shared::cluster.u32 to, %0, %2;\nmapa.shared::cluster.u32 barrier, %1, %2;\n"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64 [to], %3, [barrier];\n}" ::
+          "r"(destination),
+      "r"(barrier.address()), "r"(rank), "l"(value)
+      : "memory");
+}
+
 // Lets the copy engine and the tensor cores see this thread's writes to shared memory.
 __device__ inline void FenceAsyncProxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -94,6 +124,10 @@ __device__ inline void FenceAsyncProxy() {
 // The corner of a box in a five-axis tensor map, fastest axis first.
 using Corner = int[5];
 
+__device__ inline void PrefetchMap(const void* map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(map));
+}
+
 __device__ inline void LoadBox(SharedAddress destination, const void* map, const Corner& at,
                                Barrier& barrier) {
   asm volatile(
@@ -101,11 +135,6 @@ __device__ inline void LoadBox(SharedAddress destination, const void* map, const
       "[%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(destination),
       "l"(map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "r"(barrier.address())
       : "memory");
-}
-
-__device__ inline void PrefetchBox(const void* map, const Corner& at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(map),
-               "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));
 }
 
 __device__ inline void StoreBox(SharedAddress source, const void* map, const Corner& at) {

@@ -43,3 +43,10 @@ inline unsigned __ballot_sync(unsigned, bool predicate) {
 
 inline bool __any_sync(unsigned mask, bool predicate) { return __ballot_sync(mask, predicate); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+inline int __vimax3_s32(int a, int b, int c) { return max(a, max(b, c)); }
+
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
+
+inline void __stwb(uint4* destination, uint4 value) { *destination = value; }

@@ -12,6 +12,16 @@ inline SharedAddress ToShared(const void* pointer) {
   return static_cast<const char*>(pointer) - emulator::SharedMemory();
 }
 
+template <typename V>
+V LoadShared(SharedAddress address) {
+  return *reinterpret_cast<const V*>(emulator::CheckedShared(address, sizeof(V)));
+}
+
+template <typename V>
+void StoreShared(SharedAddress address, V value) {
+  *reinterpret_cast<V*>(emulator::CheckedShared(address, sizeof(V))) = value;
+}
+
 template <int kBytes>
 void CopyAsync(SharedAddress destination, const void* source, bool valid = true) {
   emulator::StartCopy(emulator::CheckedShared(destination, kBytes), valid ? source : nullptr,
@@ -25,6 +35,15 @@ inline void CommitCopies() { emulator::CommitCopies(); }
 template <int kPending = 0>
 void WaitForCopies() {
   emulator::WaitForCopies(kPending);
+}
+
+template <typename T>
+uint32_t MaxOfPairs(uint32_t a, uint32_t b) {
+  T first[2], second[2];
+  std::memcpy(first, &a, 4), std::memcpy(second, &b, 4);
+  for (int i = 0; i < 2; ++i) first[i] = T(fmaxf(float(first[i]), float(second[i])));
+  std::memcpy(&a, first, 4);
+  return a;
 }
 
 inline void PrefetchToL2(const void*) {}
