@@ -15,6 +15,8 @@ from jax_ops.reference import _kl_div as reference
 # A block streams 16 KB of each operand, less the 64 elements that aligning a row may add.
 _TILE_BYTES = 16384
 _TILE_ALIGNMENT = 64
+_JOINED_ROW_SIZE = 65536
+_ROWS_KEPT = 128  # Joined rows stay a multiple of this, so that devices can still divide them.
 _GRADIENTS = {"log_predictions": "prediction_grad", "targets": "target_grad"}
 
 
@@ -106,8 +108,21 @@ def _backward(options: Options, saved: Arrays, cotangent: jax.Array, wanted: Wan
 _loss = differentiable(_forward, _backward)
 
 
+def _join_short_rows(*operands: jax.Array) -> tuple[jax.Array, ...]:
+    """Where only the total matters, longer rows stream faster and leave fewer sums to add."""
+    *batch, classes = operands[0].shape
+    is_sharded = any(any(jax.typeof(x).sharding.spec) for x in operands)
+    if not batch or not operands[0].size or is_sharded or batch[-1] % _ROWS_KEPT:
+        return operands
+    candidates = range(1, _JOINED_ROW_SIZE // classes + 1)
+    joined = max((n for n in candidates if batch[-1] // _ROWS_KEPT % n == 0), default=1)
+    return tuple(x.reshape(*batch[:-1], -1, joined * classes) for x in operands)
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def _compute(options: Options, x: jax.Array, t: jax.Array) -> jax.Array:
     if options.reduction == "none" or x.ndim == 0:
         x, t = x[..., None], t[..., None]
+    elif options.reduction != "row":
+        x, t = _join_short_rows(x, t)
     return _loss(options, {"log_predictions": x, "targets": t})

@@ -21,7 +21,7 @@ Status KlDiv(Call& call) {
       args.target_grad == call.OptionalInput("unit_target_grad", "c", args.target_type);
   args.rows = call.batch();
   args.classes = call.extent('c');
-  args.parts = call.extent('p');
+  args.parts = call.SmallExtent('p');
   args.eps = call.Real("eps");
   args.grad_scale = call.Real("grad_scale");
   args.log_target = call.Flag("log_target");

@@ -8,11 +8,10 @@
 #include "common/dispatch.cuh"
 #include "common/divmod.cuh"
 #include "common/launch.cuh"
-#include "common/math.cuh"
-#include "common/prefetch.cuh"
 #include "common/reduce.cuh"
 #include "common/vector.cuh"
 #include "kl_div/api.h"
+#include "kl_div/term.cuh"
 
 namespace jax_ops {
 namespace {
@@ -26,96 +25,73 @@ template <typename X, typename T>
 constexpr int kWidth = std::max(kVectorSize<X>, kVectorSize<T>);
 template <typename X, typename T>
 constexpr int kTileSize = kThreads * kLoadsInFlight * kWidth<X, T>;
+template <typename X, typename T>
+constexpr int kBlocksPerMultiprocessor = sizeof(X) == sizeof(T) && sizeof(X) < 8 ? 4 : 2;
 
 struct Params : KlDivArgs {
   int64_t tiles;
   bool aligned;
-  int64_t lookahead;  // In elements.
-  int part_size;      // Long rows only.
+  int part_size;  // Long rows only, as is the next.
+  Divisor by_parts;
   int rows_per_tile;  // Short rows only, as are the next two.
   int lanes_per_row;
   Divisor row_length;
 };
 
-template <typename S>
-struct Term {
-  S value, prediction_slope, target_slope;
-};
-
-template <typename T, bool kLogTarget, typename S>
-__device__ Term<S> KlTerm(S x, S t, S eps) {
-  const S probability = kLogTarget ? exp(t) : t < 0 ? kNaN<S> : t;
-  S log_ratio;
-  if constexpr (kLogTarget) {
-    log_ratio = t - x;
-  } else if constexpr (sizeof(T) == 2) {
-    // At 16 bits an element, the library's logarithm would be slower than the memory.
-    log_ratio = fmaf(FastLog2(fmaxf(t, eps)), static_cast<float>(kLn2), -x);
-  } else {
-    log_ratio = log(fmax(t, eps)) - x;
-  }
-  log_ratio = probability == 0 ? 0 : log_ratio;
-  const S slope = kLogTarget ? probability * (log_ratio + 1)
-                  : t < 0    ? kNaN<S>
-                             : log_ratio + (t > eps);
-  return {probability * log_ratio, -probability, slope};
-}
-
 // Streams elements [begin, end). Gradients are scaled by `cotangent_at(index)`, and each vector's
-// terms go to `take_terms(index, terms)`; both indices count from the aligned start of the tile.
+// terms go to `take_terms(index, terms, their sum)`. Indices count from the tile's aligned start.
 template <typename X, typename T, bool kLogTarget, typename Cotangent, typename Take>
 __device__ void StreamTile(const Params& p, int64_t begin, int64_t end, Cotangent cotangent_at,
                            Take take_terms) {
   using S = Sum<X>;
   constexpr int N = kWidth<X, T>;
-  const int64_t base = begin - begin % kTileAlignment;
-  const Span<N> span{static_cast<int>(begin - base), static_cast<int>(end - base), p.aligned};
-  const S eps = fmax(static_cast<S>(p.eps), std::numeric_limits<S>::min());
+  const int64_t base = begin & -kTileAlignment;
+  const X* const predictions = static_cast<const X*>(p.log_predictions) + base;
+  const T* const targets = static_cast<const T*>(p.targets) + base;
+  const KlTerm<T, kLogTarget> term(p.eps);
 
-  for (int first = threadIdx.x * N; first < span.end; first += kTileSize<X, T>) {
+  const auto visit = [&]<int M>(int index, const Vector<X, M>& x, const Vector<T, M>& t) {
+    S values[M];
+    if (p.sums) take_terms(index, values, term.Values(x, t, values));
+    if (p.prediction_grad) {
+#pragma unroll
+      for (int i = 0; i < M; ++i) values[i] = -term.Probability(t[i]) * cotangent_at(index + i);
+      Vector<X, M>::From(values).Store(static_cast<X*>(p.prediction_grad) + base + index);
+    }
+    if (p.target_grad) {
+#pragma unroll
+      for (int i = 0; i < M; ++i)
+        values[i] = term.TargetSlope(x[i], t[i]) * cotangent_at(index + i);
+      Vector<T, M>::From(values).Store(static_cast<T*>(p.target_grad) + base + index);
+    }
+  };
+
+  const int first = begin - base, last = max(begin, end) - base;
+  const int body_begin = p.aligned ? min((first + N - 1) & -N, last) : last;
+  const int body_end = max(last & -N, body_begin);
+  for (int start = threadIdx.x * N + body_begin; start < body_end; start += kTileSize<X, T>) {
     Vector<X, N> x[kLoadsInFlight];
     Vector<T, N> t[kLoadsInFlight];
 #pragma unroll
     for (int load = 0; load < kLoadsInFlight; ++load) {
-      const int index = first + load * kThreads * N;
-      x[load] = span.Load(static_cast<const X*>(p.log_predictions) + base, index);
-      // Outside the tile the target probability is zero, and so is the term.
-      t[load] =
-          span.Load(static_cast<const T*>(p.targets) + base, index, kLogTarget ? -kInfinity<S> : 0);
+      const int index = start + load * kThreads * N;
+      if (index >= body_end) continue;
+      x[load] = Vector<X, N>::Load(predictions + index);
+      t[load] = Vector<T, N>::Load(targets + index);
     }
 #pragma unroll
     for (int load = 0; load < kLoadsInFlight; ++load) {
-      const int index = first + load * kThreads * N;
-      if (index >= span.end) break;
-      Term<S> terms[N];
-      S values[N];
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        terms[i] = KlTerm<T, kLogTarget>(x[load][i], t[load][i], eps);
-        values[i] = terms[i].value;
-      }
-      take_terms(index, values);
-      if (p.prediction_grad) {
-#pragma unroll
-        for (int i = 0; i < N; ++i) values[i] = terms[i].prediction_slope * cotangent_at(index + i);
-        span.Store(static_cast<X*>(p.prediction_grad) + base, index, values);
-      }
-      if (p.target_grad) {
-#pragma unroll
-        for (int i = 0; i < N; ++i) values[i] = terms[i].target_slope * cotangent_at(index + i);
-        span.Store(static_cast<T*>(p.target_grad) + base, index, values);
-      }
+      const int index = start + load * kThreads * N;
+      if (index < body_end) visit(index, x[load], t[load]);
     }
   }
-}
-
-// A block that is summing its rows has no loads in flight, so it asks for a later block's tile.
-template <typename X, typename T>
-__device__ void PrefetchAhead(const Params& p, int64_t begin) {
-  const int64_t first = begin + p.lookahead,
-                count = min(int64_t{kTileSize<X, T>}, p.rows * p.classes - first);
-  PrefetchBlock(static_cast<const X*>(p.log_predictions) + first, count);
-  PrefetchBlock(static_cast<const T*>(p.targets) + first, count);
+  // The elements around the whole vectors go to the last threads, which had the fewest of those.
+  const int head = body_begin - first;
+#pragma unroll 1
+  for (int i = kThreads - 1 - threadIdx.x; i < head + last - body_end; i += kThreads) {
+    const int index = i < head ? first + i : body_end + i - head;
+    visit(index, Vector<X, 1>::Load(predictions + index), Vector<T, 1>::Load(targets + index));
+  }
 }
 
 template <typename S>
@@ -130,28 +106,24 @@ __device__ bool NothingToDo(const Params& p) {
 }
 
 template <typename X, typename T, bool kLogTarget>
-__global__ void __launch_bounds__(kThreads, sizeof(X) == sizeof(T) && sizeof(X) < 8 ? 3 : 2)
-    LongRowsKernel(const Params p) {
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<X, T>)
+    LongRowsKernel(const __grid_constant__ Params p) {
   using S = Sum<X>;
   if (NothingToDo<S>(p)) return;
   for (int64_t tile = blockIdx.x; tile < p.tiles; tile += gridDim.x) {
-    const int64_t row = tile / p.parts, part = tile % p.parts;
+    const int64_t row = p.by_parts.DivideWide(tile);
+    const int64_t part = tile - row * p.parts;
     const S cotangent = RowCotangent<S>(p, row);
     if (p.holds_unit_grads && cotangent == 1) continue;
     const S scale = cotangent * static_cast<S>(p.grad_scale);
 
     const int64_t row_begin = row * p.classes, row_end = row_begin + p.classes;
-    const int64_t part_begin = row_begin - row_begin % kTileAlignment + part * p.part_size;
+    const int64_t part_begin = (row_begin & -kTileAlignment) + part * p.part_size;
     const int64_t begin = min(max(part_begin, row_begin), row_end);
     S sum = 0;
     StreamTile<X, T, kLogTarget>(
         p, begin, min(part_begin + p.part_size, row_end), [&](int) { return scale; },
-        [&](int, const auto& terms) {
-          S vector_sum = 0;
-#pragma unroll
-          for (const S term : terms) vector_sum += term;
-          sum += vector_sum;
-        });
+        [&](int, const auto&, S vector_sum) { sum += vector_sum; });
     if (!p.sums) continue;
     sum = BlockSum(sum);
     if (threadIdx.x == 0) static_cast<S*>(p.sums)[tile] = sum;
@@ -159,8 +131,9 @@ __global__ void __launch_bounds__(kThreads, sizeof(X) == sizeof(T) && sizeof(X) 
 }
 
 template <typename X, typename T, bool kLogTarget>
-__global__ void __launch_bounds__(kThreads, sizeof(X) == sizeof(T) && sizeof(X) < 8 ? 3 : 2)
-    ShortRowsKernel(const Params p) {
+__global__ void __launch_bounds__(kThreads,
+                                  kBlocksPerMultiprocessor<X, T> - (sizeof(X) + sizeof(T) == 4))
+    ShortRowsKernel(const __grid_constant__ Params p) {
   using S = Sum<X>;
   S* const terms = reinterpret_cast<S*>(DynamicSharedMemory());
   S* const row_scales = terms + kTileSize<X, T>;
@@ -173,7 +146,6 @@ __global__ void __launch_bounds__(kThreads, sizeof(X) == sizeof(T) && sizeof(X) 
     const int64_t begin = first_row * classes;
     const int skew = begin % kTileAlignment;
     const S scale = p.grad_scale;
-    PrefetchAhead<X, T>(p, begin);
     if (p.cotangent.data) {
       for (int row = threadIdx.x; row < rows; row += kThreads) {
         row_scales[row] = RowCotangent<S>(p, first_row + row) * scale;
@@ -186,8 +158,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(X) == sizeof(T) && sizeof(X) 
           if (!p.cotangent.data) return scale;
           return row_scales[min(p.row_length.Divide(max(index - skew, 0)), rows - 1)];
         },
-        [&](int index, const auto& values) {
-          Vector<S, kWidth<X, T>>::From(values).Store(terms + index);
+        [&]<int M>(int index, const S(&values)[M], S) {
+          Vector<S, M>::From(values).Store(terms + index);
         });
     __syncthreads();  // Every term is written, and the scales have been read.
     if (!p.sums) continue;
@@ -228,9 +200,9 @@ cudaError_t LaunchTyped(const KlDivArgs& args, cudaStream_t stream) {
     const int64_t aligned_length = p.classes + (p.classes % kTileAlignment ? kTileAlignment : 0);
     if (!p.sums) p.parts = CeilDiv(aligned_length, kTile);
     p.part_size = RoundUp(CeilDiv(aligned_length, p.parts), kTileAlignment);
+    p.by_parts = Divisor(p.parts);
     p.tiles = p.rows * p.parts;
   }
-  p.lookahead = int64_t{kTile} * 2 * CurrentDevice().multiprocessors;
   // A launch that will most likely find nothing to do is kept to one wave.
   const int64_t most =
       p.holds_unit_grads ? ResidentBlocks(kernel, kThreads, shared_bytes) : INT_MAX;
