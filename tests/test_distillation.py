@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import FLOAT_TYPES, assert_accurate, assert_close, random
+from harness import FLOAT_TYPES, HAS_GPU, assert_accurate, assert_close, random
 
 import jax_ops
 
@@ -135,6 +135,30 @@ def test_every_option_together(shape, beta):
 )
 def test_types(types, shape):
     check(shape, types, beta=1.0 if types[0] == "float32" else 0.0)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "beta", "labelled"),
+    [("float32", 0, True), ("bfloat16", 0, False), ("bfloat16", 1, True), ("float16", 0.3, False)],
+)
+@pytest.mark.parametrize(
+    "shape", [(600, 4203), (256, 140001)] if HAS_GPU else [(20, 4203)], ids=str
+)
+def test_the_students_gradient_alone(shape, dtype, beta, labelled):
+    """The usual call. On Hopper it has its own path, and a cluster takes one row after another."""
+    student, teacher = (random(seed, shape, dtype, 3.0) for seed in (0, 1))
+    options = {
+        "beta": beta,
+        "reduction": "none",
+        **(every_option(shape[:1], shape[1]) if labelled else {}),
+    }
+    options = {name: value for name, value in options.items() if not name.endswith("cap")}
+    assert_accurate(
+        lambda s, **rest: jax_ops.distillation_loss(s, teacher, **options, **rest),
+        lambda s, cotangent: answer(s, teacher.astype(s.dtype), cotangent, **options)[:2],
+        [student],
+        random(2, shape[:1]),
+    )
 
 
 @pytest.mark.parametrize("classes", [2, 3, 8, 100, 513, 4096, 16383])
@@ -292,7 +316,11 @@ def test_gradients_of_the_scalars_and_weights(loss, beta):
     student, teacher = mask_both(random(0, (5, 20), "float64"), random(1, (5, 20), "float64"))
     fixed = {"labels": np.full(5, 19), "beta": beta}
     point = {"temperature": 1.5, "hard_weight": 0.3, "weights": np.arange(1.0, 6)}
-    gradients = jax.grad(lambda x: 3 * loss(student, teacher, **fixed, **x))(point)
+    # In float64, because the temperature's gradient is a small difference of two terms.
+    with jax.enable_x64():
+        gradients = jax.device_get(
+            jax.grad(lambda x: 3 * loss(student, teacher, **fixed, **x))(point)
+        )
     for name, value in point.items():
         direction = random(2, np.shape(value), "float64")
         with np.errstate(all="ignore"):
@@ -301,7 +329,7 @@ def test_gradients_of_the_scalars_and_weights(loss, beta):
                 for h in (1e-6, -1e-6)
             )
         assert_close(
-            (gradients[name] * direction).sum(), 3 * (above - below) / 2e-6, tolerance=1e-4
+            (gradients[name] * direction).sum(), 3 * (above - below) / 2e-6, tolerance=1e-6
         )
 
 

@@ -14,11 +14,10 @@ namespace {
 
 constexpr int kWarps = 8, kThreads = kWarps * kWarpSize;
 constexpr int kMaxClusterSize = 16;
-// Three blocks of this size share a multiprocessor, and hide each other's exchanges.
-constexpr int kPreferredBytes = 72 * 1024;
-constexpr int kMaxBytes = 108 * 1024;  // Two blocks.
-constexpr int kMinBytes = 16 * 1024;   // Shorter rows stay in the caches anyway.
-constexpr int kCopyGroups = 4;         // The first pass starts when a quarter has landed.
+// At least two blocks share a multiprocessor, and hide each other's exchanges.
+constexpr int kMaxBytes = 108 * 1024;
+constexpr int kMinBytes = 16 * 1024;  // Shorter rows stay in the caches anyway.
+constexpr int kCopyGroups = 4;        // The first pass starts when a quarter has landed.
 
 struct Params {
   Problem problem;
@@ -26,122 +25,196 @@ struct Params {
   int group_size;  // Elements in a copy group.
 };
 
-// Combines one record from each block of the cluster, in every thread.
-template <typename Record, typename S>
-__device__ Record MergeCluster(Record record, const Rebase<S>& rebase, int size) {
-  constexpr int kFields = sizeof(Record) / sizeof(S);
-  __shared__ S inbox[kMaxClusterSize][kFields];
-  record = MergeBlock<kWarps>(record, rebase);
-  if (size == 1) return record;
-  ptx::WaitForCluster();  // Every block has started, and has read its inbox from the last exchange.
-  if (static_cast<int>(threadIdx.x) < size) {
-    *ptx::InClusterBlock(reinterpret_cast<Record*>(inbox[ptx::ClusterRank()]), threadIdx.x) =
-        record;
-  }
-  ptx::ArriveAtCluster</*kPublishes=*/true>();
-  ptx::WaitForCluster();  // Every block's record is in every inbox.
-  const int sender = LaneIndex() % kMaxClusterSize;
-  record = MergeLanes(sender < size ? *reinterpret_cast<const Record*>(inbox[sender]) : Record{},
-                      rebase, kMaxClusterSize);
-  ptx::ArriveAtCluster</*kPublishes=*/false>();
-  return record;
-}
+// Combines one record from each thread of the cluster, and gives all of them the result.
+template <typename S>
+struct Exchange {
+  static constexpr int kMaxWords = sizeof(Moments<S>) / 8;
+  uint64_t warps[kWarps][kMaxWords];
+  uint64_t merged[kMaxWords];
+  // Two of each, used in turn: a block can be one exchange ahead of another, but not two.
+  uint64_t inboxes[2][kMaxClusterSize][kMaxWords];
+  ptx::Barrier filled[2];
 
-template <typename T, int N>
-__device__ void StartCopy(T* cell, const T* source) {
+  // Calls `meanwhile()` when the records are on their way.
+  template <typename Record, typename Meanwhile>
+  __device__ Record Merge(Record record, const Rebase<S>& rebase, int blocks, int turn,
+                          Meanwhile meanwhile) {
+    struct Words {
+      uint64_t at[sizeof(Record) / 8];
+    };
+    const int lane = LaneIndex() % kMaxClusterSize;
+    const auto merge_first = [&](int count, const uint64_t (*records)[kMaxWords]) {
+      const Words words = *reinterpret_cast<const Words*>(records[min(lane, count - 1)]);
+      return BitCast<Words>(
+          MergeLanes(lane < count ? BitCast<Record>(words) : Record{}, rebase, kMaxClusterSize));
+    };
+    record = MergeLanes(record, rebase, kWarpSize);
+    if (LaneIndex() == 0) *reinterpret_cast<Words*>(warps[WarpIndex()]) = BitCast<Words>(record);
+    __syncthreads();  // Every warp's record is written, and the last result has been read.
+    if (WarpIndex() == 0) {
+      const Words words = merge_first(kWarps, warps);
+      if (LaneIndex() == 0) filled[turn & 1].ArriveAndExpect(blocks * sizeof(Record));
 #pragma unroll
-  for (int i = 0; i < N; i += kVectorSize<T>)
-    ptx::CopyAsync<16>(ptx::ToShared(cell + i), source + i);
-}
+      for (int i = 0; i < static_cast<int>(sizeof(Record)) / 8; ++i) {
+        const auto place = ptx::ToShared(&inboxes[turn & 1][ptx::ClusterRank()][i]);
+        if (LaneIndex() < blocks) ptx::SendToBlock(lane, place, words.at[i], filled[turn & 1]);
+      }
+    }
+    meanwhile();
+    // Only one warp polls: the others would take issue slots from the blocks that have work.
+    if (WarpIndex() == 0) {
+      filled[turn & 1].Wait(turn >> 1);
+      const Words words = merge_first(blocks, inboxes[turn & 1]);
+      if (LaneIndex() == 0) *reinterpret_cast<Words*>(merged) = words;
+    }
+    __syncthreads();  // The result is written.
+    return BitCast<Record>(*reinterpret_cast<const Words*>(merged));
+  }
+};
 
+// A block's part of a row, in shared memory. A cell is one vector of each model.
 template <typename A, typename B>
+class Cells {
+ public:
+  static constexpr int N = kWidth<A, B>, kStride = kThreads * N;
+
+  __device__ explicit Cells(const Params& params)
+      : params_(params),
+        a_(reinterpret_cast<A*>(ptx::Pinned(DynamicSharedMemory()))),
+        b_(reinterpret_cast<B*>(a_ + params.part_size)) {}
+
+  // Calls `visit(first, end)` for each copy group of this thread's cells, and then closes a group.
+  template <typename Visit>
+  __device__ void ForEachGroup(Visit visit) const {
+#pragma unroll 1
+    for (int group = 0; group < kCopyGroups; ++group) {
+      const int begin = group * params_.group_size;
+      visit(begin + ptx::Opaque(threadIdx.x) * N,
+            min(begin + params_.group_size, params_.part_size));
+      ptx::CommitCopies();
+    }
+  }
+
+  template <typename Visit>
+  __device__ void ForEach(Visit visit) const {
+    ForEachGroup([&](int index, int end) {
+#pragma unroll 1
+      for (; index < end; index += kStride) visit(index);
+    });
+  }
+
+  // Copies whole vectors, even at the row's ends, since waiting for single elements would stall
+  // the cluster. MaskOutside then hides what is not the row's.
+  __device__ void StartFill(const Part<A, B>& part, int index) const {
+    const Problem& p = params_.problem;
+    const int left = part.span.end - index;
+    StartCopy(a_ + index, static_cast<const A*>(p.a.logits) + part.base + index, left);
+    StartCopy(b_ + index, static_cast<const B*>(p.b.logits) + part.base + index, left);
+  }
+
+  __device__ void MaskOutside(const Span<N>& span, int index, int end) const {
+    if (span.begin <= index && end <= span.end) return;
+#pragma unroll 1
+    for (; index < end; index += kStride) {
+      if (span.IsWhole(index)) continue;
+#pragma unroll
+      for (int i = index; i < index + N; ++i) {
+        if (span.Holds(i)) continue;
+        a_[i] = static_cast<A>(-kInfinity<float>), b_[i] = static_cast<B>(-kInfinity<float>);
+      }
+    }
+  }
+
+  __device__ typename Part<A, B>::Logits operator[](int index) const {
+    return {Vector<A, N>::Load(a_ + index), Vector<B, N>::Load(b_ + index)};
+  }
+
+ private:
+  template <typename T>
+  __device__ static void StartCopy(T* cell, const T* source, int left) {
+#pragma unroll
+    for (int i = 0; i < N; i += kVectorSize<T>) {
+      ptx::CopyPrefixAsync(ptx::ToShared(cell + i), source + i,
+                           min(left - i, kVectorSize<T>) * sizeof(T));
+    }
+  }
+
+  const Params& params_;
+  A* a_;
+  B* b_;
+};
+
+template <typename A, typename B, bool kPlain>
 __global__ void __launch_bounds__(kThreads, sizeof(A) == 8           ? 1
                                             : sizeof(A) == sizeof(B) ? 3
                                                                      : 2)
     ClusterKernel(const __grid_constant__ Params params) {
   using S = Sum<A>;
-  using Logits = typename Part<A, B>::Logits;
-  constexpr int N = kWidth<A, B>;
+  __shared__ Exchange<S> exchange;
   const Problem& p = params.problem;
   if (p.IsAllDone<S>()) return;
-  A* const kept_a = reinterpret_cast<A*>(DynamicSharedMemory());
-  B* const kept_b = reinterpret_cast<B*>(kept_a + params.part_size);
+  if (threadIdx.x < 2) exchange.filled[threadIdx.x].Init(1);
+  ptx::SyncCluster();  // Every block's barriers exist.
+
+  const Cells<A, B> cells(params);
   const int rank = ptx::ClusterRank(), clusters = gridDim.x / params.cluster_size;
-  const auto kept = [&](int index) {
-    return Logits{Vector<A, N>::Load(kept_a + index), Vector<B, N>::Load(kept_b + index)};
+  const auto part_of = [&](int row) {
+    return Part<A, B>(p, row, ptx::Opaque(rank), params.part_size);
   };
-  // Visits this thread's cells, and closes a copy group after each quarter of them.
-  const auto for_each_cell = [&](auto before_group, auto visit) {
-#pragma unroll 1
-    for (int group = 0, index = ptx::Opaque(threadIdx.x) * N; group < kCopyGroups; ++group) {
-      before_group();
-      const int end = min((group + 1) * params.group_size, params.part_size);
-#pragma unroll 1
-      for (; index < end; index += kThreads * N) visit(index);
-      ptx::CommitCopies();
-    }
-  };
-  const auto fill = [&](const Part<A, B>& part, int index) {
-    if (part.span.IsWhole(index)) {
-      StartCopy<A, N>(kept_a + index, static_cast<const A*>(p.a.logits) + part.base + index);
-      StartCopy<B, N>(kept_b + index, static_cast<const B*>(p.b.logits) + part.base + index);
-    } else {
-      const Logits logits = part.Load(p, index);
-      logits.a.Store(kept_a + index), logits.b.Store(kept_b + index);
-    }
-  };
+  const auto leads = [&] { return ptx::Opaque(rank | (threadIdx.x ^ (kThreads - 1))) == 0; };
   // The cluster's first row with work, from `row` on. Rows of weight 0 are finished on the way.
   const auto find_row = [&](int row) {
     for (; row < p.rows; row += clusters) {
       if (p.IsDone<S>(row)) continue;
       if (Row<A, B>::HasWeight(p, row)) break;
-      Part<A, B>(p, row, ptx::Opaque(rank), params.part_size)
-          .StoreZeros(p, ptx::Opaque(threadIdx.x), kThreads);
-      if (ptx::Opaque(rank | threadIdx.x) == 0) Row<A, B>::StoreNoLoss(p, row);
+      part_of(row).StoreZeros(p, ptx::Opaque(threadIdx.x), kThreads);
+      if (leads()) Row<A, B>::StoreNoLoss(p, row);
     }
     return row;
   };
+  // Runs a pass that frees the cells, and starts to fill them from `row`.
+  const auto last_pass = [&](int row, auto visit) {
+    Part<A, B> next = part_of(row);
+    if (row >= p.rows) next.span.end = 0;
+    cells.ForEach([&](int index) { visit(index), cells.StartFill(next, index); });
+  };
 
-  int row_index = find_row(blockIdx.x / params.cluster_size);
-  if (row_index >= p.rows) return;
-  for_each_cell([] {}, [&, part = Part<A, B>(p, row_index, rank, params.part_size)](
-                           int index) { fill(part, index); });
-  ptx::ArriveAtCluster</*kPublishes=*/false>();  // For the first exchange.
-
-  while (row_index < p.rows) {
-    const int next_index = find_row(row_index + clusters);
-    const Part<A, B> next(p, next_index, rank, params.part_size);
-    const auto refill = [&](int index) {
-      if (next_index < p.rows) fill(next, index);
-    };
-    Row<A, B> row(p, row_index);
-
+  int row_index = find_row(blockIdx.x / params.cluster_size), turn = 0;
+  last_pass(row_index, [](int) {});
+  const auto scalars_of = [&](int row) { return RowScalars<S>(p, min(int64_t{row}, p.rows - 1)); };
+  for (RowScalars<S> scalars = scalars_of(row_index); row_index < p.rows;) {
+    Row<A, B, kPlain> row(p, row_index, scalars);
     Moments<S> moments;
-    for_each_cell([] { ptx::WaitForCopies<kCopyGroups - 1>(); },
-                  [&](int index) { row.AddMoments(moments, kept(index)); });
-    row.SetMoments(MergeCluster(moments, row.rebase, params.cluster_size));
-    if (p.has_second_pass) {
-      Mixture<S> mixture;
-      for_each_cell([] {},
-                    [&](int index) {
-                      row.AddMixture(mixture, kept(index));
-                      if (!p.has_grads) refill(index);
-                    });
-      row.SetMixture(MergeCluster(mixture, row.rebase, params.cluster_size));
-    }
-    if (ptx::Opaque(rank | threadIdx.x) == 0) row.StoreLoss();
-    if (p.has_grads) {
-      const Part<A, B> part(p, row_index, ptx::Opaque(rank), params.part_size);
+    cells.ForEachGroup([&, span = part_of(row_index).span](int index, int end) {
+      ptx::WaitForCopies<kCopyGroups - 1>();
+      cells.MaskOutside(span, index, end);
+#pragma unroll 1
+      for (; kPlain && index + cells.kStride < end; index += 2 * cells.kStride)
+        row.AddMoments(moments, {cells[index], cells[index + cells.kStride]});
+#pragma unroll 1
+      for (; index < end; index += cells.kStride) row.AddMoments(moments, {cells[index]});
+    });
+    int next_index;
+    row.SetMoments(exchange.Merge(moments, row.rebase, params.cluster_size, turn++, [&] {
       row.PrepareGradients();
-      for_each_cell([] {},
-                    [&](int index) {
-                      row.StoreGradients(part, index, kept(index));
-                      refill(index);
-                    });
+      next_index = find_row(row_index + clusters);
+      scalars = scalars_of(next_index);
+    }));
+    if (!kPlain && p.has_second_pass) {
+      Mixture<S> mixture;
+      last_pass(p.has_grads ? p.rows : next_index,
+                [&](int index) { row.AddMixture(mixture, cells[index]); });
+      row.SetMixture(exchange.Merge(mixture, row.rebase, params.cluster_size, turn++, [] {}));
+    }
+    if (leads()) row.StoreLoss();
+    if (kPlain || p.has_grads) {
+      last_pass(next_index, [&, part = part_of(row_index)](int index) {
+        row.StoreGradients(part, index, cells[index]);
+      });
     }
     row_index = next_index;
   }
-  ptx::WaitForCluster();
+  ptx::SyncCluster();  // No block leaves while a record is on its way to or from it.
 }
 
 int64_t PartBytes(const Problem& p, int cluster_size) {
@@ -150,17 +223,21 @@ int64_t PartBytes(const Problem& p, int cluster_size) {
 
 template <typename A, typename B>
 cudaError_t LaunchTyped(const Problem& p, cudaStream_t stream) {
-  int size = 1;
-  while (size < kMaxClusterSize && PartBytes(p, size) > kPreferredBytes) ++size;
+  // Other sizes than powers of two leave more multiprocessors without a cluster.
+  int size = 2;
+  while (PartBytes(p, size) > kMaxBytes) size *= 2;
   const int part_size = p.PartSize(size);
   const Params params{p, size, part_size,
                       RoundUp(CeilDiv(part_size, kCopyGroups), kThreads * kWidth<A, B>)};
+  auto kernel = ClusterKernel<A, B, false>;
+  if constexpr (std::is_same_v<A, B> && sizeof(A) < 8) {
+    if (p.is_plain) kernel = ClusterKernel<A, B, true>;
+  }
   Grid grid{size, kThreads, static_cast<size_t>(PartBytes(p, size))};
-  const int clusters = ResidentClusters(ClusterKernel<A, B>, grid, size);
-  if (clusters == 0)
-    return LaunchStreaming(p, stream);  // A partitioned GPU may have no room for one.
+  const int clusters = ResidentClusters(kernel, grid, size);
+  if (clusters == 0) return LaunchStreaming(p, stream);  // A partitioned GPU may have no room.
   grid.blocks = std::min<int64_t>(clusters, p.rows) * size;
-  return LaunchInClusters(ClusterKernel<A, B>, grid, size, stream, params);
+  return LaunchInClusters(kernel, grid, size, stream, params);
 }
 
 }  // namespace

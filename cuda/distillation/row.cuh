@@ -44,6 +44,7 @@ struct Model : ModelLogits {
 struct Problem : DistillationArgs {
   Model a, b;
   bool student_is_a, is_mixture, has_second_pass, has_grads, aligned;
+  bool is_plain;  // The usual training call: forward KL, no caps, the student's gradient alone.
 
   explicit Problem(const DistillationArgs& args)
       : DistillationArgs(args),
@@ -53,7 +54,8 @@ struct Problem : DistillationArgs {
         is_mixture(beta != 0 && beta != 1),
         has_second_pass(is_mixture || (a.grad && SizeOf(a.type) > 2)),
         has_grads(a.grad || b.grad),
-        aligned(AreAligned(16, a.logits, b.logits, a.grad, b.grad)) {}
+        aligned(AreAligned(16, a.logits, b.logits, a.grad, b.grad)),
+        is_plain(beta == 0 && b.grad && !a.grad && a.soft_cap == 0 && b.soft_cap == 0) {}
 
   // The size of each of `count` equal parts, enough for a row however it is aligned.
   int PartSize(int count) const {
@@ -112,50 +114,101 @@ struct Part {
   }
 };
 
-template <typename A, typename B>
+// What a row needs before its first pass.
+template <typename S>
+struct RowScalars {
+  S temperature;
+  int label;
+
+  __device__ RowScalars(const Problem& p, int64_t row)
+      : temperature(*p.temperature.At<S>(row)),
+        label(p.labels.data ? *p.labels.At<int32_t>(row) : 0) {}
+};
+
+// kPlain is for a Problem that is_plain, and leaves out the code for all others.
+template <typename A, typename B, bool kPlain = false>
 class Row {
  public:
   using S = Sum<A>;
   using Logits = typename Part<A, B>::Logits;
   static constexpr int N = kWidth<A, B>;
 
-  __device__ Row(const Problem& p, int64_t row) : p_(p), row_(row) {
-    coldness_ = 1 / Temperature();
-    rebase = {static_cast<S>(kLog2E) * coldness_, p.labels.data != nullptr, p.student_is_a};
-    label_ = p.labels.data ? *p.labels.At<int32_t>(row) : 0;
+  // A vector of classes in both models, after the caps.
+  struct Values {
+    S a[N], b[N];
+  };
+
+  __device__ Row(const Problem& p, int64_t row, RowScalars<S> scalars)
+      : p_(p),
+        row_(row),
+        temperature_(scalars.temperature),
+        coldness_(1 / temperature_),
+        label_(scalars.label) {
+    rebase = {static_cast<S>(kLog2E) * coldness_, p.labels.data != nullptr, StudentIsA()};
   }
 
   __device__ static bool HasWeight(const Problem& p, int64_t row) {
     return *p.weights.At<S>(row) != 0;
   }
 
-  __device__ void AddMoments(Moments<S>& m, const Logits& logits) {
-    S a[N], b[N], max_a = m.max_a, max_b = m.max_b;
-    Unpack(logits, a, b);
+  __device__ Values Unpack(const Logits& logits) const {
+    Values x;
+    Unpack(logits.a, p_.a, x.a);
+    Unpack(logits.b, p_.b, x.b);
+    return x;
+  }
+
+  // Several vectors at once share the cost of moving to new maxima.
+  template <int kCount>
+  __device__ void AddMoments(Moments<S>& m, const Logits (&logits)[kCount]) {
+    Values vectors[kCount];
 #pragma unroll
-    for (int i = 0; i < N; ++i) max_a = fmax(max_a, a[i]), max_b = fmax(max_b, b[i]);
-    // Next to a confident class, small terms round away. Where the gradient is fine enough to tell,
-    // what one addition loses is carried into the next.
-    constexpr bool kCarries = sizeof(A) > 2 || sizeof(B) > 2;
-    S sum_a = kCarries && max_a == m.max_a ? lost_a_ : 0;
-    S sum_b = kCarries && max_b == m.max_b ? lost_b_ : 0, gap = 0;
+    for (int i = 0; i < kCount; ++i) vectors[i] = Unpack(logits[i]);
+    S max_a = m.max_a, max_b = m.max_b;
+    if constexpr (kPlain && !kIsFine) {
+      max_a = fmax(max_a, PairedMax(logits, &Logits::a)),
+      max_b = fmax(max_b, PairedMax(logits, &Logits::b));
+    } else {
+#pragma unroll
+      for (const Values& x : vectors) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) max_a = fmax(max_a, x.a[i]), max_b = fmax(max_b, x.b[i]);
+      }
+    }
+    if (max_a != m.max_a) lost_a_ = 0;
+    if (max_b != m.max_b) lost_b_ = 0;
     rebase(m, max_a, max_b);
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      a[i] -= max_a, b[i] -= max_b;
-      const S e = Exp2(a[i] * rebase.scale);
-      sum_a += e;
-      sum_b += Exp2(b[i] * rebase.scale);
-      if (e != 0) gap += e * (a[i] - b[i]);
-    }
-    lost_a_ = sum_a - ((m.sum_a + sum_a) - m.sum_a);
-    lost_b_ = sum_b - ((m.sum_b + sum_b) - m.sum_b);
-    m.sum_a += sum_a, m.sum_b += sum_b, m.gap += gap;
-    if (!rebase.has_labels) return;
-    S sum = 0;
+    for (Values& x : vectors) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) sum += FastExp(p_.student_is_a ? a[i] : b[i]);
-    m.sum_hard += sum;
+      for (int i = 0; i < N; ++i) x.a[i] -= max_a, x.b[i] -= max_b;
+    }
+    const auto add_hard = [&](S(Values::* student)[N]) {
+#pragma unroll
+      for (const Values& x : vectors) {
+        S sum = 0;
+#pragma unroll
+        for (const S logit : x.*student) sum += FastExp(logit);
+        m.sum_hard += sum;
+      }
+    };
+    if (rebase.has_labels) StudentIsA() ? add_hard(&Values::a) : add_hard(&Values::b);
+    S gap = 0;
+#pragma unroll
+    for (const Values& x : vectors) gap += AddExponentials(m, x);
+    // A class of probability 0 adds nothing, not 0 * inf. That is too rare to guard each term for.
+    if (gap != gap) {
+      gap = 0;
+#pragma unroll
+      for (const Values& x : vectors) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) {
+          const S e = Exp2(x.a[i] * rebase.scale);
+          if (e != 0) gap += e * (x.a[i] - x.b[i]);
+        }
+      }
+    }
+    m.gap += gap;
   }
 
   // Takes the whole row's moments.
@@ -163,14 +216,13 @@ class Row {
     moments_ = m;
     norm_a_ = 1 / m.sum_a, norm_b_ = 1 / m.sum_b;
     mean_gap_ = m.gap / m.sum_a;
-    const S ratio = m.sum_b * norm_a_;
-    log_ratio_ = ratio < S{0.5} ? log(ratio) : log1p((m.sum_b - m.sum_a) * norm_a_);
+    if (IsMixture()) log_ratio_ = LogRatio();
   }
 
   __device__ void AddMixture(Mixture<S>& mixture, const Logits& logits) const {
-    S a[N], b[N], from_a = 0, from_b = 0;
-    Unpack(logits, a, b);
-    if (!p_.is_mixture) {
+    const auto [a, b] = Unpack(logits);
+    S from_a = 0, from_b = 0;
+    if (!IsMixture()) {
 #pragma unroll
       for (int i = 0; i < N; ++i) {
         const Class c = Describe(a[i], b[i]);
@@ -198,18 +250,18 @@ class Row {
   // One thread of the row calls this.
   __device__ void StoreLoss() const {
     const S divergence =
-        p_.is_mixture ? p_.a.share.As<S>() * mixture_.from_a + p_.b.share.As<S>() * mixture_.from_b
-                      : mean_gap_ * coldness_ + log_ratio_;
+        IsMixture() ? p_.a.share.As<S>() * mixture_.from_a + p_.b.share.As<S>() * mixture_.from_b
+                    : mean_gap_ * coldness_ + LogRatio();
     if (p_.soft)
       static_cast<S*>(p_.soft)[row_] =
-          divergence < 0 ? 0 : Temperature() * Temperature() * divergence;
+          divergence < 0 ? 0 : temperature_ * temperature_ * divergence;
     if (!p_.hard) return;
     S cross_entropy = kNaN<S>;
     if (HasValidLabel()) {
       const int64_t at = row_ * p_.classes + label_;
-      const S logit = p_.student_is_a ? static_cast<S>(static_cast<const A*>(p_.a.logits)[at])
-                                      : static_cast<S>(static_cast<const B*>(p_.b.logits)[at]);
-      const Model& student = p_.student_is_a ? p_.a : p_.b;
+      const S logit = StudentIsA() ? static_cast<S>(static_cast<const A*>(p_.a.logits)[at])
+                                   : static_cast<S>(static_cast<const B*>(p_.b.logits)[at]);
+      const Model& student = StudentIsA() ? p_.a : p_.b;
       cross_entropy = log(moments_.sum_hard) +
                       (StudentMax() - (student.cap.As<S>() > 0 ? Cap(logit, student) : logit));
     }
@@ -219,20 +271,21 @@ class Row {
   __device__ void PrepareGradients() {
     const S scale = HasValidLabel() ? p_.Cotangent<S>(row_) * *p_.weights.At<S>(row_) : kNaN<S>;
     const S hard_weight = *p_.hard_weight.At<S>(row_);
-    soft_scale_ = scale * (1 - hard_weight) * Temperature();
+    soft_scale_ = scale * (1 - hard_weight) * temperature_;
     hard_scale_ = scale * hard_weight;
   }
 
   __device__ void StoreGradients(const Part<A, B>& part, int index, const Logits& logits) const {
-    S a[N], b[N];
-    Unpack(logits, a, b);
-    if (p_.a.grad) StoreGradient<true>(static_cast<A*>(p_.a.grad), part, index, a, b);
-    if (p_.b.grad) StoreGradient<false>(static_cast<B*>(p_.b.grad), part, index, a, b);
+    const Values x = Unpack(logits);
+    if (!kPlain && p_.a.grad) StoreGradient<true, A>(part, index, x);
+    if (kPlain || p_.b.grad) StoreGradient<false, B>(part, index, x);
   }
 
   Rebase<S> rebase;
 
  private:
+  static constexpr bool kIsFine = sizeof(A) > 2 || sizeof(B) > 2;
+
   struct Class {
     S a, b;  // Probabilities.
     S gap;   // u_a - u_b
@@ -247,23 +300,56 @@ class Row {
   __device__ static void Unpack(const Vector<T, N>& logits, const Model& model, S (&values)[N]) {
 #pragma unroll
     for (int i = 0; i < N; ++i) values[i] = logits[i];
-    if (model.cap.As<S>() == 0) return;
+    if (!kPlain && model.cap.As<S>() > 0) {
 #pragma unroll
-    for (S& value : values) value = Cap(value, model);
+      for (S& value : values) value = Cap(value, model);
+    }
   }
 
-  __device__ void Unpack(const Logits& logits, S (&a)[N], S (&b)[N]) const {
-    Unpack(logits.a, p_.a, a);
-    Unpack(logits.b, p_.b, b);
+  // The maximum of 16-bit logits, two at a time.
+  template <int kCount, typename T>
+  __device__ static S PairedMax(const Logits (&logits)[kCount], Vector<T, N> Logits::* model) {
+    Vector<T, 2> pair{{(logits[0].*model).words[0]}};
+#pragma unroll
+    for (int i = 1; i < kCount * N / 2; ++i)
+      pair.words[0] =
+          ptx::MaxOfPairs<T>(pair.words[0], (logits[i / (N / 2)].*model).words[i % (N / 2)]);
+    return fmax(pair[0], pair[1]);
   }
 
-  __device__ S Temperature() const { return *p_.temperature.At<S>(row_); }
+  // Takes logits less their maxima, and returns their share of the gap.
+  __device__ S AddExponentials(Moments<S>& m, const Values& x) {
+    // Next to a confident class, small terms round away. Where the gradient is fine enough to tell,
+    // what one addition loses is carried into the next.
+    S sum_a = kIsFine ? lost_a_ : 0, sum_b = kIsFine ? lost_b_ : 0, gap = 0;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const S e = Exp2(x.a[i] * rebase.scale);
+      sum_a += e;
+      sum_b += Exp2(x.b[i] * rebase.scale);
+      gap += e * (x.a[i] - x.b[i]);
+    }
+    lost_a_ = sum_a - ((m.sum_a + sum_a) - m.sum_a);
+    lost_b_ = sum_b - ((m.sum_b + sum_b) - m.sum_b);
+    m.sum_a += sum_a, m.sum_b += sum_b;
+    return gap;
+  }
+
+  __device__ bool StudentIsA() const { return !kPlain && p_.student_is_a; }
+  __device__ bool IsMixture() const { return !kPlain && p_.is_mixture; }
   __device__ bool HasValidLabel() const { return 0 <= label_ && label_ < p_.classes; }
-  __device__ S StudentMax() const { return p_.student_is_a ? moments_.max_a : moments_.max_b; }
+  __device__ S StudentMax() const { return StudentIsA() ? moments_.max_a : moments_.max_b; }
 
-  __device__ Class Describe(S a, S b) const {
+  // ln(sum_b / sum_a)
+  __device__ S LogRatio() const {
+    const S ratio = moments_.sum_b * norm_a_;
+    return ratio < S{0.5} ? log(ratio) : log1p((moments_.sum_b - moments_.sum_a) * norm_a_);
+  }
+
+  __device__ Class Describe(S a, S b, S factor = 1) const {
     a -= moments_.max_a, b -= moments_.max_b;
-    return {Exp2(a * rebase.scale) * norm_a_, Exp2(b * rebase.scale) * norm_b_, a - b};
+    return {Exp2(a * rebase.scale) * (norm_a_ * factor),
+            Exp2(b * rebase.scale) * (norm_b_ * factor), a - b};
   }
 
   // ln(a / m) and ln(b / m), from the ratio alone: no probability can underflow, and nothing
@@ -271,36 +357,54 @@ class Row {
   __device__ Mixture<S> LogsOverMixture(const Class& c) const {
     const S log_ratio = c.gap * coldness_ + log_ratio_;
     const S lesser_share = log_ratio < 0 ? p_.a.share.As<S>() : p_.b.share.As<S>();
-    const S greater = -log1p(lesser_share * expm1(-fabs(log_ratio)));
+    S greater;
+    if constexpr (kIsFine) {
+      greater = -log1p(lesser_share * expm1(-fabs(log_ratio)));
+    } else {
+      // The library's functions would take four times as long as the memory.
+      const float greater_share = log_ratio < 0 ? p_.b.share.narrow : p_.a.share.narrow;
+      const float size = fabsf(log_ratio), x = lesser_share * size;
+      // Near agreement the logarithm's absolute error would swamp it, so a series takes over.
+      const float series =
+          x - x * size * greater_share * fmaf(size * (lesser_share - greater_share), 1 / 6.f, 0.5f);
+      const float direct = ptx::Log2(fmaf(lesser_share, FastExp(-size), greater_share));
+      greater = size < 1 / 32.f ? series : direct * static_cast<float>(-kLn2);
+    }
     return {greater + fmin(log_ratio, S{0}), greater - fmax(log_ratio, S{0})};
   }
 
   template <bool kIsA, typename T>
-  __device__ void StoreGradient(T* array, const Part<A, B>& part, int index, const S (&a)[N],
-                                const S (&b)[N]) const {
+  __device__ void StoreGradient(const Part<A, B>& part, int index, const Values& x) const {
+    const S(&own)[N] = kIsA ? x.a : x.b;
     const Model& model = kIsA ? p_.a : p_.b;
     S grad[N];
-    if (p_.is_mixture) {
+    if (IsMixture()) {
       const S scale = soft_scale_ * model.share.As<S>();
 #pragma unroll
       for (int i = 0; i < N; ++i) {
-        const Class c = Describe(a[i], b[i]);
+        const Class c = Describe(x.a[i], x.b[i]);
         const Mixture<S> logs = LogsOverMixture(c);
-        const S own = kIsA ? c.a : c.b;
+        const S probability = kIsA ? c.a : c.b;
         const S excess = kIsA ? logs.from_a - mixture_.from_a : logs.from_b - mixture_.from_b;
-        grad[i] = scale * (own == 0 ? 0 : own * excess);
+        grad[i] = scale * (probability == 0 ? 0 : probability * excess);
       }
-    } else {
+    } else if (kIsA) {
 #pragma unroll
       for (int i = 0; i < N; ++i) {
-        const Class c = Describe(a[i], b[i]);
-        grad[i] = kIsA ? soft_scale_ * coldness_ *
-                             (c.a == 0 ? 0 : c.a * (c.gap - mean_gap_ - mixture_.from_a))
-                       : soft_scale_ * (c.b - c.a);
+        const Class c = Describe(x.a[i], x.b[i]);
+        grad[i] =
+            soft_scale_ * coldness_ * (c.a == 0 ? 0 : c.a * (c.gap - mean_gap_ - mixture_.from_a));
+      }
+    } else {
+      // In 16 bits, nothing is lost by scaling the probabilities instead of their difference.
+      const S early = kIsFine ? 1 : soft_scale_, late = kIsFine ? soft_scale_ : 1;
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        const Class c = Describe(x.a[i], x.b[i], early);
+        grad[i] = late * (c.b - c.a);
       }
     }
-    const S(&own)[N] = kIsA ? a : b;
-    if (rebase.has_labels && kIsA == p_.student_is_a) {
+    if (rebase.has_labels && kIsA == StudentIsA()) {
       const S norm = hard_scale_ * Reciprocal(moments_.sum_hard);
       const int label = label_ - part.first_class - index;
 #pragma unroll
@@ -310,23 +414,23 @@ class Row {
         for (int i = 0; i < N; ++i) grad[i] -= i == label ? hard_scale_ : 0;
       }
     }
-    if (const S cap = model.cap.As<S>(); cap > 0) {
+    if (const S cap = model.cap.As<S>(); !kPlain && cap > 0) {
       const S inverse = model.inverse_cap.As<S>();
 #pragma unroll
       for (int i = 0; i < N; ++i)
         grad[i] *= fmax((cap - own[i]) * (cap + own[i]) * (inverse * inverse), S{0});
     }
-    part.span.Store(array + part.base, index, grad);
+    part.span.Store(static_cast<T*>(model.grad) + part.base, index, grad);
   }
 
   const Problem& p_;
   int64_t row_;
-  S coldness_;  // 1 / temperature
+  S temperature_, coldness_;  // The second is 1 over the first.
   int label_;
   S lost_a_ = 0, lost_b_ = 0;
   Moments<S> moments_;
   S norm_a_, norm_b_, mean_gap_;
-  S log_ratio_;  // ln(sum_b / sum_a)
+  S log_ratio_;  // For a mixture only.
   Mixture<S> mixture_;
   S soft_scale_, hard_scale_;
 };

@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(A) == 8                      
     const bool exists = wanted_row < p.rows && !p.IsDone<S>(row_index);
     const bool active = exists && Row<A, B>::HasWeight(p, row_index);
     const Part<A, B> part(p, row_index, part_index, params.part_size, block_wide ? kAlignment : N);
-    Row<A, B> row(p, row_index);
+    Row<A, B> row(p, row_index, {p, row_index});
 
     const auto for_each_vector = [&](auto visit) {
       for (int first = lane * N; active && first < part.span.end; first += kLoads * lanes * N) {
@@ -85,7 +85,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(A) == 8                      
 
     Moments<S> moments;
     if (!reduce(Phase::kMoments, &Record<S>::moments, moments,
-                [&](auto& m, const auto& x) { row.AddMoments(m, x); }))
+                [&](auto& m, const auto& x) { row.AddMoments(m, {x}); }))
       continue;
     row.SetMoments(moments);
     if (!kOnePass && p.has_second_pass) {

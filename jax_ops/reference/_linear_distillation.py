@@ -90,7 +90,13 @@ def row_terms(options: Options, operands: Operands) -> tuple[jax.Array, jax.Arra
 
     @jax.checkpoint
     def chunk_terms(index: jax.Array) -> tuple[jax.Array, jax.Array | None]:
-        return from_logits.row_terms(options, **take_chunk(operands, index))
+        chunk = take_chunk(operands, index)
+        # Some back ends would skip the logits' rounding, and so give another loss than the rest.
+        for model in MODELS:
+            info = jnp.finfo(chunk[f"{model}_hidden"].dtype)
+            exponent_bits = jnp.finfo(sum_type(chunk[model])).nexp
+            chunk[model] = jax.lax.reduce_precision(chunk[model], exponent_bits, info.nmant)
+        return from_logits.row_terms(options, **chunk)
 
     return jax.tree.map(
         jnp.transpose, jax.lax.map(chunk_terms, jnp.arange(operands["weights"].shape[1]))
