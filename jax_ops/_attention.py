@@ -15,6 +15,8 @@ from jax_ops._binding import Arrays, Kernel, Signature, Wanted, differentiable
 from jax_ops.reference import _attention as reference
 
 _MAX_HEAD_SIZE = 256
+_ID_BLOCK = 64
+_LEAST_SKIPPING_WINDOW = 256
 _HEAD_OPERANDS = {"query": "tkgh", "key": "skh", "value": "skv", "qkv": "txkh"}
 _AXES = _HEAD_OPERANDS | {
     "sinks": "kg",
@@ -23,6 +25,7 @@ _AXES = _HEAD_OPERANDS | {
     "query_offset": "",
     "out": "tkgv",
     "lse": "ktg",
+    "id_bounds": "bw",
 }
 
 
@@ -133,7 +136,7 @@ _forward_kernel = Kernel(
         "jax_ops_attention_forward_v1",
         axes=_AXES | {"split_out": "kptgv", "split_lse": "kptg"},
         optional=["lse"],
-        scratch=["split_out", "split_lse"],
+        scratch=["split_out", "split_lse", "id_bounds"],
         shardable="k",
     ),
     _forward_reference,
@@ -143,6 +146,7 @@ _backward_kernel = Kernel(
         "jax_ops_attention_backward_v1",
         axes=_AXES | {f"{name}_grad": axes for name, axes in _AXES.items()} | {"delta": "ktg"},
         optional=[f"{name}_grad" for name in _HEAD_OPERANDS],
+        scratch=["id_bounds"],
         shardable="k",
     ),
     _backward_reference,
@@ -160,10 +164,18 @@ def _count_splits(options: Options, operands: Arrays) -> int:
     return splits if queries * group <= 64 and span >= 512 and splits > 1 else 1
 
 
+def _count_id_blocks(options: Options, operands: Arrays) -> int:
+    """The size of the scratch through which wide windows skip other documents, or 0 for none."""
+    if "query_ids" not in operands or options.left + options.right < _LEAST_SKIPPING_WINDOW:
+        return 0
+    return sum(-(-operands[name].shape[-1] // _ID_BLOCK) for name in ("query_ids", "key_ids"))
+
+
 def _forward(options: Options, operands: Arrays, wanted: Wanted) -> tuple[Any, Any]:
     heads = operands["qkv" if "qkv" in operands else "value"]
     splits = _count_splits(options, operands)
     split_type = jnp.float32 if splits > 1 else None
+    id_blocks = _count_id_blocks(options, operands)
     results = _forward_kernel(
         options,
         operands,
@@ -172,10 +184,13 @@ def _forward(options: Options, operands: Arrays, wanted: Wanted) -> tuple[Any, A
             "lse": jnp.float32 if wanted or options.return_residual else None,
             "split_out": split_type,
             "split_lse": split_type,
+            "id_bounds": jnp.int32 if id_blocks else None,
         },
         g=1,
         v=heads.shape[-1],
         p=splits,
+        b=id_blocks,
+        w=2,
     )
     out, lse = results["out"], results.get("lse")
     if wanted:
@@ -187,11 +202,14 @@ def _forward(options: Options, operands: Arrays, wanted: Wanted) -> tuple[Any, A
 def _backward(options: Options, saved: Arrays, cotangents: Any, wanted: Wanted) -> Arrays:
     out_grad, lse_grad = cotangents
     out_grad = jnp.zeros_like(saved["out"]) if out_grad is None else out_grad
+    id_blocks = _count_id_blocks(options, saved)
     results = _backward_kernel(
         options,
         {**saved, "out_grad": out_grad, "lse_grad": lse_grad},
         {f"{name}_grad": wanted[name].dtype for name in _HEAD_OPERANDS if name in wanted}
-        | {"delta": jnp.float32},
+        | {"delta": jnp.float32, "id_bounds": jnp.int32 if id_blocks else None},
+        b=id_blocks,
+        w=2,
     )
     gradients = {name.removesuffix("_grad"): x for name, x in results.items()}
     if "sinks" in wanted:

@@ -15,6 +15,13 @@ struct HeadArray {
   int row_bytes = 0;  // A multiple of 16.
 };
 
+inline constexpr int kIdBlockTokens = 64;
+
+// Of the segment ids in a block of tokens, padding aside. With none, least exceeds greatest.
+struct alignas(8) IdBounds {
+  int32_t least, greatest;
+};
+
 // A "row" is one query head at one token. The rows of a key head are numbered token * group + head.
 struct AttentionArgs {
   DType type;
@@ -29,6 +36,7 @@ struct AttentionArgs {
   const float* sinks;                  // [batch, kv_heads, group] or null.
   const int32_t *query_ids, *key_ids;  // [batch, queries] and [batch, keys], or both null.
   Shared query_offset;                 // [batch] int32, or absent.
+  IdBounds* id_bounds;  // Scratch, [batch, id_blocks()], the queries' blocks first; or null.
 
   // Forward only. With few queries, `splits` blocks share each window and a second kernel merges.
   int splits = 1;
@@ -41,6 +49,9 @@ struct AttentionArgs {
   float* delta;           // Like lse: the sum of out * out_grad along the row, less lse_grad.
 
   __host__ __device__ int rows() const { return queries * group; }
+  __host__ __device__ int id_blocks() const {
+    return CeilDiv(queries, kIdBlockTokens) + CeilDiv(keys, kIdBlockTokens);
+  }
 };
 
 cudaError_t LaunchAttentionForward(const AttentionArgs& args, cudaStream_t stream);

@@ -10,19 +10,22 @@ using namespace attention;
 
 struct Kernels {
   decltype(&LaunchForward) forward, query_grad, key_value_grad;
+  decltype(&LaunchForward) id_bounds = nullptr;
+
+  cudaError_t Prepare(const AttentionArgs& args, cudaStream_t stream) const {
+    return id_bounds && args.id_bounds ? id_bounds(args, stream) : cudaSuccess;
+  }
 };
 
 Kernels ChooseKernels(const AttentionArgs& args) {
   if constexpr (kHasHopperKernels) {
-    const bool fits = SizeOf(args.type) == 2 &&
-                      std::max(args.key.row_bytes, args.value.row_bytes) <= 256 &&
-                      64 % args.group == 0;  // A tile of 64 rows must hold whole tokens.
-    const int64_t items =
-        int64_t{args.batch} * args.kv_heads * CeilDiv(std::max(args.rows(), args.keys), 128);
+    // A tile of 64 rows must hold a whole token, and tiles are counted in 32 bits.
+    const int64_t tiles =
+        int64_t{args.batch} * args.kv_heads * CeilDiv(std::max(args.rows(), args.keys), 32);
+    const bool fits = SizeOf(args.type) == 2 && args.group <= 64 && tiles < (1 << 30);
     // A few rows, as in decoding, would leave most of a tile empty.
-    if (fits && items < (1 << 30) && args.rows() > 64 && args.splits == 1 &&
-        CurrentDevice().is_hopper) {
-      return {LaunchHopperForward, LaunchHopperQueryGrad, LaunchHopperKeyValueGrad};
+    if (fits && args.rows() > 64 && args.splits == 1 && CurrentDevice().is_hopper) {
+      return {LaunchHopperForward, LaunchHopperQueryGrad, LaunchHopperKeyValueGrad, LaunchIdBounds};
     }
   }
   return {LaunchForward, LaunchQueryGrad, LaunchKeyValueGrad};
@@ -31,11 +34,14 @@ Kernels ChooseKernels(const AttentionArgs& args) {
 }  // namespace
 
 cudaError_t LaunchAttentionForward(const AttentionArgs& args, cudaStream_t stream) {
-  return ChooseKernels(args).forward(args, stream);
+  const Kernels kernels = ChooseKernels(args);
+  if (const cudaError_t error = kernels.Prepare(args, stream)) return error;
+  return kernels.forward(args, stream);
 }
 
 cudaError_t LaunchAttentionBackward(const AttentionArgs& args, cudaStream_t stream) {
   const Kernels kernels = ChooseKernels(args);
+  if (const cudaError_t error = kernels.Prepare(args, stream)) return error;
   if (const cudaError_t error = kernels.query_grad(args, stream)) return error;
   if (!args.key_grad.data && !args.value_grad.data) return cudaSuccess;
   return kernels.key_value_grad(args, stream);

@@ -1,5 +1,5 @@
 // Axes: t queries, s keys, k key heads, g query heads per key head, h and v head sizes,
-// x the three parts of a packed array, p splits.
+// x the three parts of a packed array, p splits, b blocks of ids, w the two words of their bounds.
 
 #include <climits>
 
@@ -59,6 +59,10 @@ AttentionArgs ReadProblem(Call& call) {
     args.query_ids = static_cast<const int32_t*>(call.Input("query_ids", "t", DType::kInt32));
     args.key_ids = static_cast<const int32_t*>(call.Input("key_ids", "s", DType::kInt32));
     call.Require(call.extent('s') == args.keys, "key_ids must have one id for each key");
+    args.id_bounds = static_cast<IdBounds*>(call.OptionalOutput("id_bounds", "bw", DType::kInt32));
+    call.Require(!args.id_bounds || (call.extent('b') == args.id_blocks() &&
+                                     call.extent('w') == 2 && AreAligned(8, args.id_bounds)),
+                 "id_bounds must hold an aligned pair for every 64 queries and every 64 keys");
   }
   args.query_offset = call.SharedInput("query_offset", "", DType::kInt32);
   const int64_t rows = int64_t{args.queries} * args.group;

@@ -42,8 +42,7 @@ struct ForwardPass : ColumnSlices<WarpMma, WarpMma::kExact ? 128 : 256> {
     params.logits.Transform<Mma::kExact>(s);
     chunk.Hide(params.problem, mask, s);
     float shrink[2];
-    softmax.Update(s, params.logits.factor, shrink);
-    out.Scale(shrink);
+    if (softmax.Update(s, params.logits, shrink)) out.Scale(shrink);
 #pragma unroll
     for (int g = 0; g < kGroups; ++g) {
       out.Add(s[g], this->Columns(chunk.ring + chunk.slots[g] + Slot<Mma>::kSecondArray));
@@ -64,7 +63,7 @@ struct ForwardPass : ColumnSlices<WarpMma, WarpMma::kExact ? 128 : 256> {
       const auto finished =
           softmax.Finish(half, split == 0 ? SinkOf(p, place, row) : -kInfinity<float>);
       normalizers[half] = finished.normalizer;
-      if (lse && row < p.rows() && LaneIndex() % 4 == 0) lse[statistics + row] = finished.lse;
+      if (lse && row < p.rows() && LaneIndex() % 4 == 0) lse[statistics + row] = finished.Lse();
       if (is_split) {
         const int width = p.out.row_bytes / sizeof(T);
         out.Store(half, finished.normalizer,

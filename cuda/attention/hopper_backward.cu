@@ -1,125 +1,205 @@
 // query_grad.cu's and key_value_grad.cu's passes on Hopper: a warpgroup owns 64 query rows, or 64
-// keys (hopper_pipeline.cuh).
+// keys (hopper_kernel.cuh).
 
-#include "attention/hopper_pipeline.cuh"
+#include "attention/head_rows.cuh"
+#include "attention/hopper_kernel.cuh"
 #include "attention/kernels.h"
 
 namespace jax_ops::attention {
 namespace {
 
-// The scores, from the first own and streamed arrays, and their weights' gradients, from the
-// second.
-template <typename Mma, Side kOwn>
-__device__ void MultiplyBothPairs(Scores (&s)[4], Scores (&grad)[4], const char* own,
-                                  const Streamed<kOwn>& streamed) {
+// Scores come from the queries and keys, and their weights' gradients from the cotangent and the
+// values. The stream brings the latter first, because it is freed first.
+constexpr int kOwnForScores = 0, kOwnForGrads = 1, kStreamedForGrads = 0, kStreamedForScores = 1;
+
+template <typename WarpgroupMma, Side kOwn_, int kConsumers_>
+struct BackwardPass {
+  using Mma = WarpgroupMma;
+  static constexpr Side kOwn = kOwn_;
+  static constexpr bool kIsBackward = true;
+  static constexpr int kConsumers = kConsumers_;
+  static constexpr int kBuffers = Mma::kPanels == 1 ? 6 : Mma::kPanels == 2 ? 3 : 2;
+};
+
+template <bool kWithGrads, typename Pass>
+__device__ void MultiplyPairs(const Work<Pass>& work, const typename Work<Pass>::Tile& tile,
+                              Scores (&s)[4], Scores (&grad)[4]) {
+  using Mma = typename Pass::Mma;
+  const ptx::SharedAddress for_grads = work.Await(tile, kStreamedForGrads);
+  const ptx::SharedAddress for_scores = work.Await(tile, kStreamedForScores);
   ptx::BeginProducts();
-  Mma::StartRowProducts(s, own, streamed.first_array);
-  Mma::StartRowProducts(grad, own + Mma::kTileBytes, streamed.second_array);
-  ptx::EndProducts();
+  if (kWithGrads) Mma::StartRowProducts(grad, work.Own(kOwnForGrads), for_grads);
+  Mma::StartRowProducts(s, work.Own(kOwnForScores), for_scores);
+  ptx::CommitProducts();
+  ptx::WaitForProducts();
   ptx::Pin(s);
-  ptx::Pin(grad);
+  if (kWithGrads) ptx::Pin(grad);
 }
 
-template <typename WarpgroupMma>
-struct QueryGradPass {
-  using Mma = WarpgroupMma;
-  static constexpr Side kOwn = Side::kQueries;
-  static constexpr int kOwnArrays = 3, kResults = 1;
-  static constexpr bool kIsBackward = true;
+template <typename Mma, int kConsumers>
+struct QueryGradPass : BackwardPass<Mma, Side::kQueries, kConsumers> {
+  static constexpr int kOwnArrays = 2, kResults = 1;
 
-  typename Mma::Sums query_grad;
-  float shift[2], delta[2];
-
-  __device__ QueryGradPass(const Problem& p, const Place& place, const char* own,
-                           const TileScalars& scalars) {
+  // This lane's share of each row's sum of out * out_grad. Shared memory has no room for out.
+  __device__ static void AddOutDots(const Work<QueryGradPass>& work, float (&dots)[2]) {
+    using Piece = Vector<typename Mma::T>;
+    const HeadRows<Side::kQueries> out(work.p, work.p.out, work.place.sequence, work.place.head);
+    Piece pieces[2][2 * Mma::kPanels];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = place.Index(half), local = row % kTileRows;
-      const float dot = Mma::PartialDot(own + Mma::kTileBytes, own + 2 * Mma::kTileBytes, local);
-      delta[half] = LaneSum(dot, 4) - scalars.delta[local];
-      shift[half] = BackwardShift(scalars.lse[local]);
-      if (row < p.rows() && LaneIndex() % 4 == 0) {
-        p.delta[p.FirstStatistic(place.sequence, place.head) + row] = delta[half];
+      const char* const row = out.Row(work.place.Index(half), LaneIndex() % 4 * 16);
+      const int bytes = work.Exists(half) ? work.p.out.row_bytes - LaneIndex() % 4 * 16 : 0;
+#pragma unroll
+      for (int i = 0; i < 2 * Mma::kPanels; ++i)
+        pieces[half][i] = 64 * i < bytes ? Piece::Load(row + 64 * i) : Piece{};
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll
+      for (int i = 0; i < 2 * Mma::kPanels; ++i) {
+        const int offset = Mma::PieceOffset(work.LocalRow(half), 4 * i + LaneIndex() % 4);
+        const Piece grad = Piece::Load(work.OwnBytes(kOwnForGrads) + offset);
+#pragma unroll
+        for (int e = 0; e < 8; ++e) dots[half] += pieces[half][i][e] * grad[e];
       }
     }
   }
 
-  __device__ void Visit(const PipelineParams& params, const char* own, const Streamed<kOwn>& keys,
-                        const Mask<kOwn>& mask) {
-    if (!params.stores[0]) return;
-    Scores s[4], grad[4];
-    MultiplyBothPairs<Mma>(s, grad, own, keys);
-    SoftmaxBackward<false>(
-        params.logits, s, grad, [&] { keys.Hide(mask, s); },
-        [&](int, int, int i) { return shift[i / 2]; },
-        [&](int, int, int i) { return delta[i / 2]; });
-    const typename Mma::Weights weights(grad);
+  __device__ static void Run(const Work<QueryGradPass>& work) {
+    const Problem& p = work.p;
+    const Logits& logits = work.params.logits;
+    float shift[2], delta[2] = {};
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      shift[half] =
+          BackwardShift(work.template OwnScalar<float>(ScalarLayout::kLse, work.LocalRow(half)));
+    // delta is also the weighted sum of the weights' gradients. A narrow window is bound by memory,
+    // and at this head size two more products cost less than reading out.
+    if (Mma::kPanels == 2 && work.params.holds_window) {
+      auto tile = work.FirstTile();
+      for (int left = work.tiles; left > 0; --left, tile = work.After(tile)) {
+        Scores s[4], grad[4];
+        MultiplyPairs<true>(work, tile, s, grad);
+        logits.Transform<false>(s);
+        work.Hide(tile, s);
+        ForEachScore<4>([&](int g, int j, int i) {
+          delta[i / 2] += grad[g][j][i] * Exp2(fmaf(s[g][j][i], logits.factor, -shift[i / 2]));
+        });
+      }
+    } else {
+      AddOutDots(work, delta);
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      delta[half] = LaneSum(delta[half], 4) -
+                    work.template OwnScalar<float>(ScalarLayout::kDelta, work.LocalRow(half));
+      if (work.Exists(half) && LaneIndex() % 4 == 0)
+        p.delta[p.FirstStatistic(work.place.sequence, work.place.head) + work.place.Index(half)] =
+            delta[half];
+    }
 
-    query_grad.Pin();
-    ptx::BeginProducts();
-    query_grad.StartAdd(weights, keys.first_array);
-    ptx::EndProducts();
-    query_grad.Pin();
-  }
+    typename Mma::Sums query_grad;
+    auto tile = work.FirstTile();
+    for (int left = work.tiles; left > 0; --left, tile = work.After(tile)) {
+      if (!work.params.stores[0]) {
+#pragma unroll
+        for (int array = 0; array < 2; ++array) work.Await(tile, array), work.Free(tile, array);
+        continue;
+      }
+      Scores s[4], grad[4];
+      MultiplyPairs<true>(work, tile, s, grad);
+      work.Free(tile, kStreamedForGrads);
+      SoftmaxBackward<false>(
+          logits, s, grad, [&] { work.Hide(tile, s); },
+          [&](int, int, int i) { return shift[i / 2]; },
+          [&](int, int, int i) { return delta[i / 2]; });
+      const typename Mma::Weights weights(grad);
 
-  __device__ void End(const Problem& p, const Place&, char* own) {
+      query_grad.Pin();
+      ptx::BeginProducts();
+      query_grad.StartAdd(weights, work.Address(tile, kStreamedForScores));
+      ptx::CommitProducts();
+      ptx::WaitForProducts();
+      query_grad.Pin();
+      work.Free(tile, kStreamedForScores);
+    }
     query_grad.Scale({p.scale, p.scale});
-    query_grad.Stage(own);
+    work.FinishReading();
+    query_grad.Stage(work.Own(0));
   }
 };
 
-template <typename WarpgroupMma>
-struct KeyValueGradPass {
-  using Mma = WarpgroupMma;
-  static constexpr Side kOwn = Side::kKeys;
-  static constexpr int kOwnArrays = 2, kResults = 2;
-  static constexpr bool kIsBackward = true;
+// At head size 256 the registers hold only one of the two gradients.
+template <typename Mma, int kConsumers, bool kKeyGrad, bool kValueGrad>
+struct KeyValueGradPass : BackwardPass<Mma, Side::kKeys, kConsumers> {
+  static constexpr int kOwnArrays = 1 + kKeyGrad;
+  static constexpr int kResults = kKeyGrad + kValueGrad;
 
-  typename Mma::Sums key_grad, value_grad;
+  __device__ static void Run(const Work<KeyValueGradPass>& work) {
+    typename Mma::Sums key_grad, value_grad;
+    auto tile = work.FirstTile();
+    for (int left = work.tiles; left > 0; --left, tile = work.After(tile)) {
+      Scores s[4], grad[4];
+      if (!kKeyGrad) memset(grad, 0, sizeof(grad));
+      MultiplyPairs<kKeyGrad>(work, tile, s, grad);
+      if (!kValueGrad) work.Free(tile, kStreamedForGrads);
+      SoftmaxBackward<false>(
+          work.params.logits, s, grad, [&] { work.Hide(tile, s); },
+          [&](int g, int j, int i) {
+            return BackwardShift(work.Statistic(tile, ScalarLayout::kLse, g, j, i));
+          },
+          [&](int g, int j, int i) { return work.Statistic(tile, ScalarLayout::kDelta, g, j, i); });
+      const typename Mma::Weights probabilities(kValueGrad ? s : grad),
+          score_grads(kKeyGrad ? grad : s);
 
-  __device__ KeyValueGradPass(const Problem&, const Place&, const char*, const TileScalars&) {}
-
-  __device__ void Visit(const PipelineParams& params, const char* own, const Streamed<kOwn>& rows,
-                        const Mask<kOwn>& mask) {
-    Scores s[4], grad[4];
-    MultiplyBothPairs<Mma>(s, grad, own, rows);
-    SoftmaxBackward<false>(
-        params.logits, s, grad, [&] { rows.Hide(mask, s); },
-        [&](int g, int j, int i) {
-          return BackwardShift(ColumnScalar(rows.scalars.lse + 16 * g, j, i));
-        },
-        [&](int g, int j, int i) { return ColumnScalar(rows.scalars.delta + 16 * g, j, i); });
-    const typename Mma::Weights probabilities(s), score_grads(grad);
-
-    key_grad.Pin(), value_grad.Pin();
-    ptx::BeginProducts();
-    value_grad.StartAdd(probabilities, rows.second_array);
-    key_grad.StartAdd(score_grads, rows.first_array);
-    ptx::EndProducts();
-    key_grad.Pin(), value_grad.Pin();
-  }
-
-  __device__ void End(const Problem& p, const Place&, char* own) {
-    key_grad.Scale({p.scale, p.scale});
-    key_grad.Stage(own);
-    value_grad.Stage(own + Mma::kTileBytes);
+      const auto pin = [&] {
+        if (kKeyGrad) key_grad.Pin();
+        if (kValueGrad) value_grad.Pin();
+      };
+      pin();
+      ptx::BeginProducts();
+      if (kValueGrad) value_grad.StartAdd(probabilities, work.Address(tile, kStreamedForGrads));
+      if (kKeyGrad) key_grad.StartAdd(score_grads, work.Address(tile, kStreamedForScores));
+      ptx::CommitProducts();
+      ptx::WaitForProducts();
+      pin();
+      if (kValueGrad) work.Free(tile, kStreamedForGrads);
+      work.Free(tile, kStreamedForScores);
+    }
+    key_grad.Scale({work.p.scale, work.p.scale});
+    work.FinishReading();
+    if (kKeyGrad) key_grad.Stage(work.Own(0));
+    if (kValueGrad) value_grad.Stage(work.Own(kResults - 1));
   }
 };
 
 }  // namespace
 
 cudaError_t LaunchHopperQueryGrad(const AttentionArgs& args, cudaStream_t stream) {
-  return DispatchWarpgroupMma(args, [&]<typename Mma>() {
-    return LaunchPipeline<QueryGradPass<Mma>>(args, {args.query, args.out_grad, args.out},
-                                              {args.key, args.value}, {args.query_grad}, stream);
+  return DispatchPanels(args, [&]<typename T, int kPanels>() {
+    return LaunchPipeline<QueryGradPass<WarpgroupMma<T, kPanels>, kPanels == 1 ? 3 : 2>>(
+        args, {args.query, args.out_grad}, {args.value, args.key}, {args.query_grad}, stream);
   });
 }
 
 cudaError_t LaunchHopperKeyValueGrad(const AttentionArgs& args, cudaStream_t stream) {
-  return DispatchWarpgroupMma(args, [&]<typename Mma>() {
-    return LaunchPipeline<KeyValueGradPass<Mma>>(args, {args.key, args.value},
-                                                 {args.query, args.out_grad},
-                                                 {args.key_grad, args.value_grad}, stream);
+  return DispatchPanels(args, [&]<typename T, int kPanels>() {
+    const auto launch = [&]<int kConsumers, bool kKeyGrad, bool kValueGrad>(
+                            std::initializer_list<HeadArray> results) {
+      return LaunchPipeline<
+          KeyValueGradPass<WarpgroupMma<T, kPanels>, kConsumers, kKeyGrad, kValueGrad>>(
+          args, {args.key, args.value}, {args.out_grad, args.query}, results, stream);
+    };
+    if constexpr (kPanels < 4) {
+      return launch.template operator()<kPanels == 1 ? 3 : 2, true, true>(
+          {args.key_grad, args.value_grad});
+    } else {
+      cudaError_t error = cudaSuccess;
+      if (args.key_grad.data) error = launch.template operator()<2, true, false>({args.key_grad});
+      if (!error && args.value_grad.data)
+        error = launch.template operator()<2, false, true>({args.value_grad});
+      return error;
+    }
   });
 }
 

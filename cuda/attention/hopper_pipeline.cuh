@@ -1,388 +1,281 @@
-// The traversal that the three Hopper kernels share: sweep.cuh's, with the copy engine doing the
-// loads and stores, and mbarriers where that has block barriers.
+// The shared memory of a Hopper kernel, and the three warps that move data through it.
 //
-// A block stays on its multiprocessor and takes one item after another. An item is a tile of 64 own
-// rows (or keys) for each of two computing warpgroups. In the third warpgroup, one warp streams the
-// other side through a ring, and one warp for each computing warpgroup loads its own tiles and
-// stores its results, which are staged over them.
+// Own tiles go to the computing warpgroups in turn, through a pool of buffers: one warp loads them,
+// and another stores the results that are staged over them. A third warp streams the other side's
+// two arrays through a ring, and frees a slot when every own tile that meets it has done so.
 #pragma once
 
+#include "attention/hopper_schedule.cuh"
 #include "attention/hopper_tiles.cuh"
 #include "attention/softmax.cuh"
 #include "common/launch.cuh"
 
 namespace jax_ops::attention {
 
-inline constexpr int kConsumers = 2;
-inline constexpr int kItemRows = kConsumers * kTileRows;
-inline constexpr int kMaxRingSlots = 8, kMaxOwnStages = 2;
+inline constexpr int kMaxSlots = 16, kMaxBuffers = 8;
+
+// Byte offsets of a side's segment ids and statistics. Only rows in the backward have the latter.
+struct ScalarLayout {
+  int first, stride;                                      // From one tile's to the next.
+  int ids;                                                // In a tile's.
+  static constexpr int kLse = 0, kDelta = 4 * kTileRows;  // For own rows, kDelta holds lse_grad.
+};
 
 struct PipelineParams {
-  CUtensorMap own[3], streamed[2], results[2];
+  CUtensorMap own[2], streamed[2], results[2];
   Problem problem;
   Logits logits;
+  Schedule schedule;
   bool stores[2];
-  Divisor ring_slots, own_stages, by_heads, by_items;  // Items to a sequence and head.
-  // With `teams`, each block takes consecutive items of one head, and the ring keeps what the next
-  // item needs too. With none, the blocks take items in turn, which keeps wide windows in L2.
-  int teams;
+  bool holds_window;  // The ring has room for all that an own tile meets.
+  Divisor slots;
+  int buffers;
+  int ring, control;  // Byte offsets. The buffers come first.
+  ScalarLayout own_scalars, streamed_scalars;
+  int scalar_mask;  // A streamed tile's number, masked by this, says where its scalars are.
 };
 
-// Only query rows in the backward have more than the ids; other tiles get no room for the rest.
-struct TileScalars {
-  int32_t ids[kTileRows];
-  float lse[kTileRows];
-  float delta[kTileRows];  // For the pass that computes delta, lse_grad.
-};
-
-struct PipelineControl {
-  ptx::Barrier filled[kMaxRingSlots], released[kMaxRingSlots];
-  ptx::Barrier own_filled[kConsumers][kMaxOwnStages], staged[kConsumers][kMaxOwnStages];
-};
-
-// One streamed tile of each of two arrays.
-template <Side kOwn>
-struct Streamed {
-  const char *first_array, *second_array;
-  const TileScalars& scalars;
-  int first;   // The first streamed index.
-  bool mixed;  // See Mask::IsMixed.
-
-  __device__ void Hide(const Mask<kOwn>& mask, Scores (&s)[4]) const {
-    mask.Apply(s, first, mixed, [&](int g) { return scalars.ids + 16 * g; });
-  }
-};
-
-// The block's items. Every warp walks them alike, and so agrees on what is where in the ring.
-template <Side kOwn>
-struct Items {
-  int index, stride, left;
+// What a warpgroup is told about an own tile.
+struct alignas(16) Job {
   int sequence, head, first;
-  Band<kOwn> band;
-  // Streamed tiles from `load_begin` to `end` are new to the ring. Tile j is load number base + j.
-  int load_begin, end = 0, base = 0;
+  int tiles;  // Streamed ones; negative when there are no more jobs.
+  int lower, upper;
+  int first_streamed, first_load;
+};
 
-  __device__ explicit Items(const PipelineParams& params) {
-    const Problem& p = params.problem;
-    const int64_t per_head = p.batch * params.by_items.value();
-    if (params.teams) {
-      const auto [team, own_head] = params.by_heads.DivMod(blockIdx.x);
-      const int begin = team * per_head / params.teams;
-      index = begin * p.kv_heads + own_head, stride = p.kv_heads;
-      left = (team + 1) * per_head / params.teams - begin;
-    } else {
-      // Under a causal mask the last queries have the most work, so they go first.
-      const int items = per_head * p.kv_heads, blocks = gridDim.x, block = blockIdx.x;
-      index = kOwn == Side::kQueries ? items - 1 - block : block;
-      stride = kOwn == Side::kQueries ? -blocks : blocks;
-      left = CeilDiv(items - block, blocks);
-    }
-    Enter(params, false);
-  }
+// A wait sees only the parity of a phase, so it must not start two phases early. There are
+// therefore twice as many barriers for arrivals as there are places to arrive in.
+struct PipelineControl {
+  Job jobs[kMaxBuffers];
+  ptx::Barrier slot_filled[2 * kMaxSlots], slot_freed[kMaxSlots];
+  ptx::Barrier job_ready[2 * kMaxBuffers], job_staged[kMaxBuffers], buffer_freed[kMaxBuffers];
+  int loads_started;
+};
 
-  // Whether the next item goes on from this one's window.
-  __device__ bool Continues(const PipelineParams& params) const {
-    return params.teams && left > 1 && first + kItemRows < params.problem.template Count<kOwn>();
-  }
+// A place in a ring of run-time size.
+struct RingPlace {
+  int index = 0, lap = 0;
 
-  __device__ void Next(const PipelineParams& params) {
-    const bool continues = Continues(params);
-    index += stride;
-    if (--left > 0) Enter(params, continues);
-  }
-
-  __device__ static Range InTiles(Range range) {
-    return {range.begin / kTileRows, CeilDiv(range.end, kTileRows)};
-  }
-
- private:
-  __device__ void Enter(const PipelineParams& params, bool continues) {
-    const auto [rest, own_head] = params.by_heads.DivMod(index);
-    const auto [own_sequence, item] = params.by_items.DivMod(rest);
-    sequence = own_sequence, head = own_head, first = item * kItemRows;
-    if (!continues) band = Band<kOwn>(params.problem, sequence);
-    const Range window = InTiles(band.Union(params.problem, first, kItemRows));
-    load_begin = continues ? end : window.begin;
-    base += end - load_begin;
-    end = window.end;
+  __device__ void Advance(int size, int steps = 1) {
+    index += steps;
+    if (index >= size) index -= size, ++lap;
   }
 };
 
+// A Pass has Mma, kOwn, kConsumers, kBuffers and kIsBackward. It loads kOwnArrays and stores
+// kResults.
 template <typename Pass>
 class Pipeline {
  public:
   using Mma = typename Pass::Mma;
   static constexpr Side kOwn = Pass::kOwn, kStreamed = Other(kOwn);
-  static constexpr int kOwnBytes = Pass::kOwnArrays * Mma::kTileBytes,
-                       kSlotBytes = 2 * Mma::kTileBytes;
+  static constexpr int kBufferBytes = Pass::kOwnArrays * Mma::kOwnBytes;
+  // A tile's scalars come and go with the array that the pass uses first (forward) or frees last.
+  static constexpr int kArrayWithScalars = Pass::kIsBackward;
   template <Side kSide>
-  static constexpr int kScalarBytes =
-      kSide == Side::kQueries && Pass::kIsBackward ? sizeof(TileScalars) : sizeof(TileScalars::ids);
+  static constexpr bool kHasStatistics = kSide == Side::kQueries && Pass::kIsBackward;
 
-  static constexpr size_t SharedBytes(int own_stages, int ring_slots) {
-    return kConsumers * own_stages * (kOwnBytes + kScalarBytes<kOwn>)+ring_slots *
-           (kSlotBytes + kScalarBytes<kStreamed>)+sizeof(PipelineControl);
-  }
+  const PipelineParams& params;
+  const Problem& p;
 
   // With no static shared memory before it, the dynamic memory is aligned as panels must be.
   __device__ explicit Pipeline(const PipelineParams& params)
-      : params_(params),
-        p_(params.problem),
-        own_(DynamicSharedMemory()),
-        ring_(own_ + kConsumers * params.own_stages.value() * kOwnBytes),
-        control_(
-            *reinterpret_cast<PipelineControl*>(ring_ + params.ring_slots.value() * kSlotBytes)) {}
+      : params(params), p(params.problem), memory_(ptx::Pinned(DynamicSharedMemory())) {}
 
-  __device__ void InitBarriers() const {
-    for (int slot = 0; slot < kMaxRingSlots; ++slot) {
-      control_.filled[slot].Init(HasScalars<kStreamed>() ? 1 + kWarpSize : 1);
-      control_.released[slot].Init(kConsumers * 4);
-    }
-    for (int i = 0; i < kConsumers * kMaxOwnStages; ++i) {
-      control_.own_filled[i / kMaxOwnStages][i % kMaxOwnStages].Init(
-          HasScalars<kOwn>() ? 1 + kWarpSize : 1);
-      control_.staged[i / kMaxOwnStages][i % kMaxOwnStages].Init(kWarpgroupSize);
-    }
-    ptx::FenceAsyncProxy();
+  __device__ char* Buffer(int index) const { return memory_ + index * kBufferBytes; }
+  __device__ ptx::SharedAddress Slot(int index) const {
+    return ptx::ToShared(memory_) + params.ring + index * Mma::kStreamedBytes;
+  }
+  __device__ PipelineControl& control() const {
+    return *reinterpret_cast<PipelineControl*>(memory_ + params.control);
+  }
+  __device__ char* OwnScalars(int buffer) const { return ScalarsAt(params.own_scalars, buffer); }
+  __device__ char* StreamedScalars(int load) const {
+    return ScalarsAt(params.streamed_scalars, load >> 1 & params.scalar_mask);
+  }
+  __device__ void WaitForLoad(unsigned load) const {
+    control().slot_filled[load % (2 * kMaxSlots)].Wait(load / (2 * kMaxSlots));
+  }
+  __device__ void WaitForJob(unsigned job) const {
+    control().job_ready[job % (2 * kMaxBuffers)].Wait(job / (2 * kMaxBuffers));
   }
 
-  // A whole warp runs this.
-  __device__ void Stream() const {
-    for (Items<kOwn> item(params_); item.left > 0; item.Next(params_)) {
-      for (int tile = item.load_begin; tile < item.end; ++tile) {
-        const auto [lap, slot] = params_.ring_slots.DivMod(item.base + tile);
-        if (lap > 0) control_.released[slot].Wait(lap - 1);
-        if (LaneIndex() == 0) {
-          control_.filled[slot].ArriveAndExpect(kSlotBytes);
-          ForEachPanel<kStreamed, 2>(item, tile * kTileRows, ring_ + slot * kSlotBytes,
-                                     [&](int array, auto address, const auto& corner) {
-                                       ptx::LoadBox(address, &params_.streamed[array], corner,
-                                                    control_.filled[slot]);
-                                     });
+  // The whole block runs this.
+  __device__ void Init() const {
+    PipelineControl& c = control();
+    const int i = threadIdx.x;
+    if (i < 2 * kMaxSlots)
+      c.slot_filled[i].Init(i % 2 == kArrayWithScalars && HasScalars<kStreamed>() ? 1 + kWarpSize
+                                                                                  : 1);
+    if (i < kMaxSlots) c.slot_freed[i].Init(kFreeingArrivals);
+    if (i < 2 * kMaxBuffers) c.job_ready[i].Init(HasScalars<kOwn>() ? 1 + kWarpSize : 1);
+    if (i < kMaxBuffers) c.job_staged[i].Init(kWarpgroupSize), c.buffer_freed[i].Init(1);
+    if (i == 0) c.loads_started = 0;
+    if (i >= kWarpSize && i < kWarpSize + 2) ptx::PrefetchMap(params.streamed + i % 2);
+    if (i >= 2 * kWarpSize && i < 2 * kWarpSize + Pass::kOwnArrays)
+      ptx::PrefetchMap(params.own + i % 2);
+    // No copy writes the unused rows of a streamed tile, and as zeros they add nothing.
+    if (params.schedule.streamed_rows.value() < 16 * Mma::kGroups) {
+      for (int byte = params.ring + 16 * i; byte < params.control; byte += 16 * blockDim.x)
+        Vector<float>{}.Store(memory_ + byte);
+    }
+    ptx::FenceAsyncProxy();
+    __syncthreads();  // The barriers and the zeros exist.
+  }
+
+  // A whole warp runs each of the next three.
+  __device__ void LoadStream() const {
+    const int rows = params.schedule.streamed_rows.value();
+    RingPlace slot;
+    unsigned load = 0;
+    for (Runs<kOwn> run(p, params.schedule); run.Next();) {
+      const Range stream = run.Stream();
+      for (int tile = stream.begin; tile < stream.end; ++tile) {
+        const int visitors = run.CountVisitors(tile);
+#pragma unroll 1
+        for (int array = 0; array < 2; ++array, ++load, slot.Advance(params.slots.value())) {
+          const CUtensorMap& map = params.streamed[array];
+          ptx::Barrier& filled = control().slot_filled[load % (2 * kMaxSlots)];
+          if (slot.lap > 0) control().slot_freed[slot.index].Wait(slot.lap - 1);
+          __syncwarp();  // Every lane has seen that phase end before the next one can.
+          if (ptx::IsLeader()) {
+            control().slot_freed[slot.index].Arrive(kFreeingArrivals - 4 * visitors);
+            filled.ArriveAndExpect(Mma::kPanels * rows * 128);
+            ForEachPanel<kStreamed>(run, tile * rows, [&](int panel, const auto& corner) {
+              ptx::LoadBox(Slot(slot.index) + panel * Mma::kStreamedPanelBytes, &map, corner,
+                           filled);
+            });
+            atomicExch(&control().loads_started, load + 1);
+          }
+          if (array == kArrayWithScalars && HasScalars<kStreamed>())
+            CopyScalars<kStreamed>(run, tile * rows, rows, StreamedScalars(load), filled);
         }
-        if (HasScalars<kStreamed>()) {
-          CopyScalars<kStreamed>(item, tile * kTileRows, StreamedScalars(slot),
-                                 control_.filled[slot]);
-        }
-        __syncwarp();
       }
     }
     ptx::CommitCopies();
     ptx::WaitForCopies();  // A warp must not exit with copies in flight.
   }
 
-  // A whole warp runs this for each computing warpgroup.
-  __device__ void Serve(int consumer) const {
-    const int stages = params_.own_stages.value();
-    const bool leads = LaneIndex() == 0;
-    Items<kOwn> loading(params_), storing(params_);
-    for (int turn = 0; storing.left > 0; ++turn) {
-      const auto [lap, stage] = params_.own_stages.DivMod(turn);
-      const auto for_each_panel = [&]<int kArrays>(const Items<kOwn>& item, auto visit) {
-        if (leads)
-          ForEachPanel<kOwn, kArrays>(item, item.first + consumer * kTileRows,
-                                      OwnTiles(consumer, stage), visit);
-      };
-      if (turn >= stages) {
-        control_.staged[consumer][stage].Wait(lap - 1);
-        for_each_panel.template operator()<Pass::kResults>(
-            storing, [&](int array, auto address, const auto& corner) {
-              if (params_.stores[array]) ptx::StoreBox(address, &params_.results[array], corner);
+  __device__ void LoadOwnTiles() const {
+    const int rows = params.schedule.own_rows.value();
+    RingPlace buffer;
+    unsigned job = 0, run_load = 0;
+    const auto take_buffer = [&]() -> ptx::Barrier& {
+      if (buffer.lap > 0) control().buffer_freed[buffer.index].Wait(buffer.lap - 1);
+      __syncwarp();  // Every lane has seen that phase end before the next one can.
+      return control().job_ready[job++ % (2 * kMaxBuffers)];
+    };
+    for (Runs<kOwn> run(p, params.schedule); run.Next();) {
+      const Range stream = run.Stream();
+      for (int i = 0; i < run.tiles; ++i, buffer.Advance(params.buffers)) {
+        const int first = (run.first_tile + i) * rows;
+        ptx::Barrier& ready = take_buffer();
+        if (HasScalars<kOwn>())
+          CopyScalars<kOwn>(run, first, rows, OwnScalars(buffer.index), ready);
+        if (ptx::IsLeader()) {
+          ready.Expect(Pass::kOwnArrays * Mma::kPanels * rows * 128);
+#pragma unroll 1
+          for (int array = 0; array < Pass::kOwnArrays; ++array) {
+            const auto tile = ptx::ToShared(Buffer(buffer.index)) + array * Mma::kOwnBytes;
+            ForEachPanel<kOwn>(run, first, [&](int panel, const auto& corner) {
+              ptx::LoadBox(tile + panel * Mma::kOwnPanelBytes, &params.own[array], corner, ready);
             });
-        storing.Next(params_);
-        ptx::WaitForBoxReads();
+          }
+        }
+        const Range window = run.WindowOf(i);
+        const int first_load = run_load + 2 * (window.begin - stream.begin);
+        // A warpgroup that is far ahead of the stream would wait for the wrong phase.
+        while (first_load - Uniform(LaneIndex() ? 0 : atomicAdd(&control().loads_started, 0)) >
+               kMaxSlots / 2)
+          __nanosleep(100);
+        if (ptx::IsLeader()) {
+          control().jobs[buffer.index] = {run.sequence,
+                                          run.head,
+                                          first,
+                                          window.end - window.begin,
+                                          run.band.lower,
+                                          run.band.upper,
+                                          window.begin * params.schedule.streamed_rows.value(),
+                                          first_load};
+          ready.Arrive();
+        }
         __syncwarp();
       }
-      if (loading.left == 0) continue;
-      ptx::Barrier& filled = control_.own_filled[consumer][stage];
-      if (leads) filled.ArriveAndExpect(kOwnBytes);
-      for_each_panel.template operator()<Pass::kOwnArrays>(
-          loading, [&](int array, auto address, const auto& corner) {
-            ptx::LoadBox(address, &params_.own[array], corner, filled);
-          });
-      if (HasScalars<kOwn>()) {
-        CopyScalars<kOwn>(loading, loading.first + consumer * kTileRows,
-                          OwnScalars(consumer, stage), filled);
-      }
-      loading.Next(params_);
-      if (loading.left == 0 || stages > 1) continue;
-      // With one stage the next load cannot start before this item ends, so bring it as far as L2.
-      for_each_panel.template operator()<Pass::kOwnArrays>(
-          loading, [&](int array, auto, const auto& corner) {
-            ptx::PrefetchBox(&params_.own[array], corner);
-          });
+      run_load += 2 * (stream.end - stream.begin);
     }
+    for (int i = 0; i < Pass::kConsumers; ++i, buffer.Advance(params.buffers)) {
+      ptx::Barrier& ready = take_buffer();
+      if (HasScalars<kOwn>()) ready.Arrive();
+      if (LaneIndex() == 0) control().jobs[buffer.index].tiles = -1, ready.Arrive();
+    }
+    ptx::CommitCopies();
+    ptx::WaitForCopies();
   }
 
-  // A whole warpgroup runs this.
-  __device__ void Compute(int consumer) const {
-    int released = 0, arrived = 0;  // Counts of loads.
-    const auto await = [&](int load) {
-      const auto [lap, slot] = params_.ring_slots.DivMod(load);
-      if (load >= arrived) control_.filled[slot].Wait(lap), arrived = load + 1;
-      return slot;
-    };
-    // Tiles that only the other warpgroup reads are released too, and in order.
-    const auto release_before = [&](int load) {
-      for (; released < load; ++released) {
-        const int slot = await(released);
-        __syncwarp();  // Every lane has read the slot's scalars.
-        if (LaneIndex() == 0) control_.released[slot].Arrive();
+  __device__ void StoreResults() const {
+    if (!ptx::IsLeader()) return;
+    for (RingPlace buffer;; buffer.Advance(params.buffers)) {
+      control().job_staged[buffer.index].Wait(buffer.lap);
+      const Job job = control().jobs[buffer.index];
+      if (job.tiles < 0) return;
+#pragma unroll
+      for (int array = 0; array < Pass::kResults; ++array) {
+        if (!params.stores[array]) continue;
+        const auto tile = ptx::ToShared(Buffer(buffer.index)) + array * Mma::kOwnBytes;
+        ForEachPanel<kOwn>(job, job.first, [&](int panel, const auto& corner) {
+          ptx::StoreBox(tile + panel * Mma::kOwnPanelBytes, &params.results[array], corner);
+        });
       }
-    };
-
-    int turn = 0;
-    for (Items<kOwn> item(params_); item.left > 0; item.Next(params_), ++turn) {
-      const int first = item.first + consumer * kTileRows;
-      const Place place{item.sequence, item.head, 0, first + WarpIndex() % 4 * 16};
-      Range window{item.end, item.end};
-      if (first < p_.Count<kOwn>()) window = item.InTiles(item.band.Union(p_, first, kTileRows));
-      const int kept = item.Continues(params_)
-                           ? item.band.Of(p_, first + kItemRows).begin / kTileRows
-                           : item.end;
-      release_before(item.base + min(window.begin, kept));
-
-      const auto [lap, stage] = params_.own_stages.DivMod(turn);
-      char* const own = OwnTiles(consumer, stage);
-      control_.own_filled[consumer][stage].Wait(lap);
-      const TileScalars& own_scalars = OwnScalars(consumer, stage);
-      const Mask<kOwn> mask(p_, item.band, place,
-                            [&](int index) { return own_scalars.ids[index % kTileRows]; });
-      Pass pass(p_, place, own, own_scalars);
-      for (int tile = window.begin; tile < window.end; ++tile) {
-        const int slot = await(item.base + tile);
-        const char* const tiles = ring_ + slot * kSlotBytes;
-        const TileScalars& scalars = StreamedScalars(slot);
-        const bool mixed = p_.query_ids && mask.IsMixed(scalars.ids[LaneIndex()],
-                                                        scalars.ids[LaneIndex() + kWarpSize]);
-        pass.Visit(params_, own, {tiles, tiles + Mma::kTileBytes, scalars, tile * kTileRows, mixed},
-                   mask);
-        release_before(item.base + min(tile + 1, kept));
-      }
-      ptx::SyncThreads(1 + consumer, kWarpgroupSize);  // Every warp has read the own tiles.
-      pass.End(p_, place, own);
-      ptx::FenceAsyncProxy();
-      control_.staged[consumer][stage].Arrive();
-      release_before(item.base + min(item.end, kept));
+      ptx::WaitForBoxReads();
+      control().buffer_freed[buffer.index].Arrive();
     }
   }
 
  private:
+  // One from each warp of each visitor, and the rest from the loading warp.
+  static constexpr int kFreeingArrivals = 4 * kMaxRunTiles + 1;
+
+  __device__ char* ScalarsAt(const ScalarLayout& layout, int index) const {
+    return memory_ + layout.first + index * layout.stride;
+  }
+
   template <Side kSide>
   __device__ bool HasScalars() const {
-    return (kSide == Side::kQueries && Pass::kIsBackward) || p_.query_ids;
+    return kHasStatistics<kSide> || p.query_ids;
   }
 
-  __device__ char* OwnTiles(int consumer, int stage) const {
-    return own_ + (stage * kConsumers + consumer) * kOwnBytes;
-  }
-
-  __device__ TileScalars& StreamedScalars(int slot) const {
-    return *reinterpret_cast<TileScalars*>(reinterpret_cast<char*>(&control_ + 1) +
-                                           slot * kScalarBytes<kStreamed>);
-  }
-
-  __device__ TileScalars& OwnScalars(int consumer, int stage) const {
-    char* const first = reinterpret_cast<char*>(&StreamedScalars(params_.ring_slots.value()));
-    return *reinterpret_cast<TileScalars*>(first +
-                                           (stage * kConsumers + consumer) * kScalarBytes<kOwn>);
-  }
-
-  // Calls `visit(array, shared address, corner)` for the tiles of kArrays arrays at `tiles`.
-  template <Side kSide, int kArrays, typename Visit>
-  __device__ void ForEachPanel(const Items<kOwn>& item, int first, const char* tiles,
-                               Visit visit) const {
-    const int token = p_.Locate<kSide>(first).quotient;
+  // `where` has a sequence and a head.
+  template <Side kSide, typename Where, typename Visit>
+  __device__ void ForEachPanel(const Where& where, int first, Visit visit) const {
+    const int token = p.Locate<kSide>(first).quotient;
 #pragma unroll
-    for (int i = 0; i < kArrays * Mma::kPanels; ++i) {
-      const ptx::Corner corner = {i % Mma::kPanels * 64, 0, item.head, token, item.sequence};
-      visit(i / Mma::kPanels, ptx::ToShared(tiles) + i * ptx::kPanelBytes, corner);
+    for (int panel = 0; panel < Mma::kPanels; ++panel) {
+      const ptx::Corner corner = {panel * 64, 0, where.head, token, where.sequence};
+      visit(panel, corner);
     }
   }
 
   template <Side kSide>
-  __device__ void CopyScalars(const Items<kOwn>& item, int first, TileScalars& scalars,
+  __device__ void CopyScalars(const Runs<kOwn>& run, int first, int rows, char* scalars,
                               ptx::Barrier& filled) const {
+    const int ids = (kSide == kOwn ? params.own_scalars : params.streamed_scalars).ids;
 #pragma unroll 1
-    for (int i = LaneIndex(); i < kTileRows; i += kWarpSize) {
-      CopyId<kSide>(p_, item.sequence, first + i, scalars.ids + i);
-      if constexpr (kSide == Side::kQueries && Pass::kIsBackward) {
-        CopyStatistic(p_, p_.lse, item.sequence, item.head, first + i, scalars.lse + i);
-        CopyStatistic(p_, kSide == kOwn ? p_.lse_grad : p_.delta, item.sequence, item.head,
-                      first + i, scalars.delta + i);
+    for (int done = 0; done < (kSide == kOwn ? kTileRows : 16 * Mma::kGroups); done += kWarpSize) {
+      const int i = done + ptx::Opaque(LaneIndex());
+      // An unused row repeats the last one's id, and has zeros for statistics.
+      CopyId<kSide>(p, run.sequence, first + min(i, rows - 1), scalars + ids + 4 * i);
+      if constexpr (kHasStatistics<kSide>) {
+        const int row = i < rows ? first + i : p.rows();
+        CopyStatistic(p, p.lse, run.sequence, run.head, row, scalars + ScalarLayout::kLse + 4 * i);
+        CopyStatistic(p, kSide == kOwn ? p.lse_grad : p.delta, run.sequence, run.head, row,
+                      scalars + ScalarLayout::kDelta + 4 * i);
       }
     }
     filled.ArriveAfterCopies();
+    __syncwarp();
   }
 
-  const PipelineParams& params_;
-  const Problem& p_;
-  char *own_, *ring_;
-  PipelineControl& control_;
+  char* memory_;
 };
-
-// A Pass holds a warpgroup's registers for one tile, and has:
-//   Mma, kOwn, kOwnArrays, kResults, kIsBackward
-//   Pass(problem, place, own, own scalars), Visit(params, own, streamed, mask) for each tile, and
-//   End(problem, place, own), which stages result i over own tile i
-template <typename Pass>
-__global__ void __launch_bounds__((kConsumers + 1) * kWarpgroupSize, 1)
-    PipelineKernel(const __grid_constant__ PipelineParams params) {
-  const Pipeline<Pass> pipeline(params);
-  if (threadIdx.x == 0) pipeline.InitBarriers();
-  __syncthreads();  // The barriers exist.
-  // Through a shuffle, so that the compiler knows that the whole warp branches alike.
-  const int warp = __shfl_sync(kAllLanes, WarpIndex(), 0);
-  if (warp < 4) {
-    ptx::ShrinkRegisters<40>();
-    if (warp == kConsumers) pipeline.Stream();
-    if (warp < kConsumers) pipeline.Serve(warp);
-  } else {
-    ptx::GrowRegisters<232>();
-    pipeline.Compute(warp / 4 - 1);
-  }
-}
-
-template <typename Pass>
-cudaError_t LaunchPipeline(const AttentionArgs& args, const HeadArray (&own)[Pass::kOwnArrays],
-                           const HeadArray (&streamed)[2],
-                           const HeadArray (&results)[Pass::kResults], cudaStream_t stream) {
-  constexpr Side kOwn = Pass::kOwn, kStreamed = Other(kOwn);
-  PipelineParams params{.problem = Problem(args), .logits = Logits(args)};
-  const Problem& p = params.problem;
-  cudaError_t error = cudaSuccess;
-  const auto describe = [&](CUtensorMap& map, const HeadArray& array, Side side) {
-    if (!error && array.data) error = MakeTensorMap(map, args, array, side);
-    return array.data != nullptr;
-  };
-  for (int i = 0; i < Pass::kOwnArrays; ++i) describe(params.own[i], own[i], kOwn);
-  for (int i = 0; i < 2; ++i) describe(params.streamed[i], streamed[i], kStreamed);
-  for (int i = 0; i < Pass::kResults; ++i)
-    params.stores[i] = describe(params.results[i], results[i], kOwn);
-  if (error) return error;
-
-  const Device device = CurrentDevice();
-  const auto fits = [&](int stages, int slots) {
-    return Pipeline<Pass>::SharedBytes(stages, slots) <= device.shared_bytes_per_block;
-  };
-  // A second own stage is worth more than a fifth slot.
-  const int stages = fits(2, 4) ? 2 : 1;
-  int slots = kMaxRingSlots;
-  while (!fits(stages, slots)) --slots;
-  params.own_stages = Divisor(stages), params.ring_slots = Divisor(slots);
-  params.by_heads = Divisor(p.kv_heads),
-  params.by_items = Divisor(CeilDiv(p.Count<kOwn>(), kItemRows));
-
-  const int per_head = p.batch * params.by_items.value();
-  int64_t blocks = std::min<int64_t>(int64_t{per_head} * p.kv_heads, device.multiprocessors);
-  // A warpgroup holds its whole window while it waits for the last tile of it.
-  if (WindowSpan(args, kOwn, kTileRows, kTileRows) < slots) {
-    params.teams = CountRuns(per_head, p.kv_heads, device.multiprocessors, 1, INT_MAX);
-    blocks = int64_t{params.teams} * p.kv_heads;
-  }
-  const Grid grid{blocks, (kConsumers + 1) * kWarpgroupSize,
-                  Pipeline<Pass>::SharedBytes(stages, slots)};
-  return Launch(PipelineKernel<Pass>, grid, stream, params);
-}
 
 }  // namespace jax_ops::attention

@@ -13,6 +13,7 @@ cudaError_t LaunchForward(const AttentionArgs& args, cudaStream_t stream);
 cudaError_t LaunchQueryGrad(const AttentionArgs& args, cudaStream_t stream);
 cudaError_t LaunchKeyValueGrad(const AttentionArgs& args, cudaStream_t stream);
 
+cudaError_t LaunchIdBounds(const AttentionArgs& args, cudaStream_t stream);
 cudaError_t LaunchHopperForward(const AttentionArgs& args, cudaStream_t stream);
 cudaError_t LaunchHopperQueryGrad(const AttentionArgs& args, cudaStream_t stream);
 cudaError_t LaunchHopperKeyValueGrad(const AttentionArgs& args, cudaStream_t stream);

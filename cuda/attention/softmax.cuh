@@ -16,12 +16,13 @@ __device__ inline float SinkOf(const Problem& p, const Place& place, int row) {
 // The logit in base 2 is `factor` times the score, after Transform. The factor is positive, so
 // that it can wait until the multiply-add before the exponential: most calls need no transform.
 struct Logits {
-  float factor, inner;
+  float factor, inverse_factor, inner;
   bool capped, transformed;
 
   explicit Logits(const AttentionArgs& args)
       : capped(args.soft_cap > 0), transformed(capped || args.scale < 1e-30f) {
     factor = kLog2E * (capped ? args.soft_cap : transformed ? 1 : args.scale);
+    inverse_factor = 1 / factor;
     inner = capped ? args.scale / args.soft_cap : args.scale;
   }
 
@@ -36,8 +37,13 @@ struct Logits {
   }
 };
 
-// The running maximum and sum of a lane's two rows.
+// The running sums of a lane's two rows, and what their logits are shifted by.
+//
+// The shift follows a row's maximum only when that outgrows it by kSlack. Most tiles then need
+// neither a maximum across lanes nor a rescaling of what came before.
 struct OnlineSoftmax {
+  static constexpr float kSlack = 8;  // Weights stay below 256, which float16 holds.
+
   float maximum[2];  // In base 2.
   float sum[2];      // Of this lane's columns only, until Finish.
 
@@ -46,28 +52,57 @@ struct OnlineSoftmax {
     sum[0] = sum[1] = 0;
   }
 
-  // Turns masked scores into weights, and gives what each row's earlier weights must shrink by.
+  // Turns masked scores into weights. Returns whether each row's earlier weights must `shrink`.
   template <int kGroups>
-  __device__ void Update(Scores (&s)[kGroups], float factor, float (&shrink)[2]) {
-    float largest[2] = {-kInfinity<float>, -kInfinity<float>}, shift[2];
-    ForEachScore<kGroups>(
-        [&](int g, int j, int i) { largest[i / 2] = fmaxf(largest[i / 2], s[g][j][i]); });
+  __device__ bool Update(Scores (&s)[kGroups], const Logits& logits, float (&shrink)[2],
+                         bool is_first = false) {
+    const bool moves = is_first || __any_sync(kAllLanes, MayOutgrow(s, logits));
+    if (moves) {
+      float largest[2] = {-kInfinity<float>, -kInfinity<float>};
+      ForEachScore<kGroups>(
+          [&](int g, int j, int i) { largest[i / 2] = fmaxf(largest[i / 2], s[g][j][i]); });
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float next = fmaxf(maximum[half], LaneMax(largest[half], 4) * factor);
-      shift[half] = next == -kInfinity<float> ? 0 : next;
-      shrink[half] = Exp2(maximum[half] - shift[half]);
-      maximum[half] = next;
-      sum[half] *= shrink[half];
+      for (int half = 0; half < 2; ++half) {
+        // Each row decides alone, so that its bits do not depend on keys that only others see.
+        const float top = LaneMax(largest[half], 4) * logits.factor;
+        const bool outgrows = top > maximum[half] + kSlack;
+        shrink[half] = outgrows ? Exp2(maximum[half] - top) : 1;
+        maximum[half] = outgrows ? top : maximum[half];
+        sum[half] *= shrink[half];
+      }
     }
+    const auto shift = [&](int half) {
+      return fmaxf(maximum[half], std::numeric_limits<float>::lowest());
+    };
     ForEachScore<kGroups>([&](int g, int j, int i) {
-      s[g][j][i] = Exp2(fmaf(s[g][j][i], factor, -shift[i / 2]));
+      s[g][j][i] = Exp2(fmaf(s[g][j][i], logits.factor, -shift(i / 2)));
       sum[i / 2] += s[g][j][i];
     });
+    return moves && !is_first;
+  }
+
+  // Against a limit that is not negative, floats compare as integers, three at a time.
+  template <int kGroups>
+  __device__ bool MayOutgrow(const Scores (&s)[kGroups], const Logits& logits) const {
+    bool outgrows = false;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int limit = BitCast<int>((maximum[half] + (kSlack - 1)) * logits.inverse_factor);
+      int largest = 0;
+#pragma unroll
+      for (int i = 0; i < 2 * kGroups; ++i) {
+        const float* pair = s[i / 2][i % 2] + 2 * half;
+        largest = __vimax3_s32(largest, BitCast<int>(pair[0]), BitCast<int>(pair[1]));
+      }
+      outgrows |= largest > limit;
+    }
+    return outgrows;
   }
 
   struct Row {
-    float normalizer, lse;
+    float normalizer, shift, total;
+
+    __device__ float Lse() const { return fmaf(shift, static_cast<float>(kLn2), logf(total)); }
   };
 
   // `sink` joins the denominator; -inf stands for none.
@@ -76,8 +111,7 @@ struct OnlineSoftmax {
     const float top = fmaxf(maximum[half], sink), shift = top == -kInfinity<float> ? 0 : top;
     const float shrink = Exp2(maximum[half] - shift);
     const float total = LaneSum(sum[half], 4) * shrink + Exp2(sink - shift);
-    return {total == 0 ? 0 : shrink * Reciprocal(total),
-            fmaf(shift, static_cast<float>(kLn2), logf(total))};
+    return {total == 0 ? 0 : shrink * Reciprocal(total), shift, total};
   }
 };
 

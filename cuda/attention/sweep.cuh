@@ -156,6 +156,27 @@ __device__ void LoadStream(const SweepParams& params, const Step<kOwn>& step, in
   }
 }
 
+// Rounds to TF32 what this thread copied for the step.
+template <typename Mma, Side kOwn>
+__device__ void RoundStream(const SweepParams& params, const Step<kOwn>& step, char* ring) {
+  const unsigned lane = ptx::Opaque(LaneIndex());
+#pragma unroll 1
+  for (int group = step.load_begin + WarpIndex(); group < step.end; group += params.plan.warps) {
+    char* const first = ring + step.SlotOf(params.plan, group) * Slot<Mma>::kBytes +
+                        lane / kCopyLanes<Mma> * Mma::kRowBytes + lane % kCopyLanes<Mma> * 16;
+    // The second array's 16 rows follow the first's.
+#pragma unroll 4
+    for (int row = 0; row < 32; row += kWarpSize / kCopyLanes<Mma>) {
+#pragma unroll
+      for (int byte = 0; byte < Mma::kDataBytes; byte += kCopyLanes<Mma> * 16) {
+        auto piece = Vector<uint32_t>::Load(first + row * Mma::kRowBytes + byte);
+        Mma::RoundIfTf32(piece.words);
+        piece.Store(first + row * Mma::kRowBytes + byte);
+      }
+    }
+  }
+}
+
 // Starts to copy a warp's own 16 rows of one array.
 template <typename Mma, Side kOwn>
 __device__ void LoadOwn(const Problem& p, const HeadArray& array, const Place& place, char* group) {
@@ -182,20 +203,23 @@ __device__ __forceinline__ void VisitChunk(const SweepParams& params, const Step
   pass.Visit(params, chunk, mask);
 }
 
+// Rows of 256 bytes leave room for only one block on a multiprocessor, so that block is larger.
+template <typename Pass>
+inline constexpr int kMostWarps = Pass::Mma::kDataBytes == 256 ? 2 * kSweepWarps : kSweepWarps;
+
 // A Pass holds a warp's registers for one tile, and has:
 //   Mma, kOwn, kOwnArrays, kChunkGroups, kMinBlocks, and ColumnSlices as its base
 //   Prefetch(problem, place, own): starts to copy the warp's own rows to shared memory at `own`
 //   Begin(problem, place, own), then Visit(params, chunk, mask) for each chunk, then End(...)
 template <typename Pass>
-__global__ void __launch_bounds__(32 * kSweepWarps, Pass::kMinBlocks)
+__global__ void __launch_bounds__(32 * kMostWarps<Pass>, Pass::kMinBlocks)
     SweepKernel(const __grid_constant__ SweepParams params) {
   using Mma = typename Pass::Mma;
   constexpr Side kOwn = Pass::kOwn;
   constexpr int kOwnBytes = Pass::kOwnArrays * Mma::kGroupBytes;
   const Problem& p = params.problem;
   const SweepPlan& plan = params.plan;
-  // Through a shuffle, so that the compiler knows that the whole warp branches alike.
-  const int warp = __shfl_sync(kAllLanes, WarpIndex(), 0);
+  const int warp = Uniform(WarpIndex());
   char* const own = DynamicSharedMemory() + warp * kOwnBytes;
   char* const ring = DynamicSharedMemory() + plan.warps * kOwnBytes;
 
@@ -245,6 +269,7 @@ __global__ void __launch_bounds__(32 * kSweepWarps, Pass::kMinBlocks)
     for (bool starts_tile = true, ends_tile = false; !ends_tile; starts_tile = false) {
       ptx::CommitCopies();
       ptx::WaitForCopies();
+      if constexpr (Mma::kIsFloat && !Mma::kExact) RoundStream<Mma>(params, step, ring);
       __syncthreads();  // This step's groups have landed, and the last step's have been read.
       ends_tile = step.EndsTile();
       Step<kOwn> next = step;
@@ -278,9 +303,10 @@ cudaError_t LaunchSweep(const AttentionArgs& args, cudaStream_t stream) {
   using Mma = typename Pass::Mma;
   constexpr Side kOwn = Pass::kOwn;
   const Problem p(args);
-  SweepPlan plan = PlanSweep(
-      args, {kOwn, Pass::kOwnArrays * Mma::kGroupBytes, Slot<Mma>::kBytes, Pass::kChunkGroups},
-      CurrentDevice());
+  SweepPlan plan = PlanSweep(args,
+                             {kOwn, Pass::kOwnArrays * Mma::kGroupBytes, Slot<Mma>::kBytes,
+                              Pass::kChunkGroups, kMostWarps<Pass>},
+                             CurrentDevice());
   const int slices = Pass::kSlices * p.splits;
   const int threads = kWarpSize * plan.warps;
   const int64_t team_size = int64_t{p.kv_heads} * slices;

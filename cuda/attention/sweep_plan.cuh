@@ -15,6 +15,7 @@ struct SweepNeeds {
   Side own;
   int own_group_bytes, stream_group_bytes;
   int chunk_groups;  // What a warp multiplies at once.
+  int most_warps;
 };
 
 struct SweepPlan {
@@ -44,12 +45,11 @@ inline SweepPlan PlanSweep(const AttentionArgs& args, const SweepNeeds& needs,
                      CeilDiv(own_count, 16 * warps)};
   };
 
-  const int64_t window = WindowSpan(args, needs.own, 16 * kSweepWarps, 16);
-  const int64_t advance =
-      own_rows ? CeilDiv(kSweepWarps, args.group) : kSweepWarps * int64_t{args.group};
-  if (own_count > 16 * kSweepWarps &&
-      bytes(kSweepWarps, window + advance) <= device.shared_bytes_per_block) {
-    return make(kSweepWarps, window + advance, window, true);
+  for (int warps = needs.most_warps; warps >= kSweepWarps; --warps) {
+    const int64_t window = WindowSpan(args, needs.own, 16 * warps, 16);
+    const int64_t advance = own_rows ? CeilDiv(warps, args.group) : warps * int64_t{args.group};
+    if (own_count > 16 * warps && bytes(warps, window + advance) <= device.shared_bytes_per_block)
+      return make(warps, window + advance, window, true);
   }
 
   // Otherwise the ring is a double buffer. Leave room for a second block where that is possible.

@@ -23,6 +23,7 @@ struct WarpMma {
   // Whether the warp's own rows fit in registers.
   static constexpr bool kResident = kSteps <= 8 && !kExact;
 
+  // Streamed rows go through this once, where they land, and not in each warp that reads them.
   __device__ static void RoundIfTf32(uint32_t (&fragments)[4]) {
     if constexpr (kIsFloat && !kExact) {
 #pragma unroll
@@ -97,7 +98,6 @@ struct WarpMma {
 #pragma unroll
       for (int g = 0; g < kGroups; ++g) {
         ptx::LoadMatrices(b, row + slots[g] + step * 32);
-        RoundIfTf32(b);
         Multiply(s[g][0], a, b[0], b[1]);
         Multiply(s[g][1], a, b[2], b[3]);
       }
@@ -134,10 +134,8 @@ struct WarpMma {
           const char* row = group + (8 * j + lane % 4 * 2) * kRowBytes + lane / 4 * 16;
 #pragma unroll
           for (int n = 0; n < kColumns / 32; ++n) {
-            auto even = Vector<uint32_t>::Load(row + n * 128);
-            auto odd = Vector<uint32_t>::Load(row + n * 128 + kRowBytes);
-            RoundIfTf32(even.words);
-            RoundIfTf32(odd.words);
+            const auto even = Vector<uint32_t>::Load(row + n * 128);
+            const auto odd = Vector<uint32_t>::Load(row + n * 128 + kRowBytes);
 #pragma unroll
             for (int i = 0; i < 4; ++i) Multiply(tiles[4 * n + i], a, even.words[i], odd.words[i]);
           }

@@ -18,9 +18,10 @@ constexpr Side Other(Side side) { return side == Side::kQueries ? Side::kKeys : 
 
 // The arguments, with what is worth computing once on the host.
 struct Problem : AttentionArgs {
-  Divisor by_group;
+  Divisor by_group, by_offset_repeat;
 
-  explicit Problem(const AttentionArgs& args) : AttentionArgs(args), by_group(args.group) {}
+  explicit Problem(const AttentionArgs& args)
+      : AttentionArgs(args), by_group(group), by_offset_repeat(query_offset.repeat) {}
 
   template <Side kSide>
   __host__ __device__ int Count() const {
@@ -100,8 +101,10 @@ struct Band {
   int lower, upper;
 
   Band() = default;
+  __device__ Band(int lower, int upper) : lower(lower), upper(upper) {}
   __device__ Band(const Problem& p, int sequence) {
-    const int64_t offset = p.query_offset.data ? *p.query_offset.At<int32_t>(sequence) : 0;
+    const auto* offsets = static_cast<const int32_t*>(p.query_offset.data);
+    const int64_t offset = offsets ? offsets[p.by_offset_repeat.Divide(sequence)] : 0;
     const auto clamp = [&](int64_t shift) {
       return static_cast<int>(min(max(shift, int64_t{-p.queries}), int64_t{p.keys}));
     };
@@ -176,14 +179,16 @@ class Mask {
       begin_[half] = ptx::Opaque(range.begin - 2 * (LaneIndex() % 4));
       width_[half] = ptx::Opaque(ids_[half] < 0 ? 0 : range.end - range.begin);
     }
+    if (p.query_ids) {
+      const int32_t id = Uniform(ids_[0]);
+      is_own_mixed_ = __any_sync(kAllLanes, (id < 0) | (ids_[0] != id) | (ids_[1] != id));
+    }
   }
 
   // Whether any pair may differ in segment, given that the lanes between them pass every streamed
   // id. Most tiles lie inside one document, and skip the comparisons.
   __device__ bool IsMixed(int32_t first_id, int32_t second_id) const {
-    const int32_t id = __shfl_sync(kAllLanes, ids_[0], 0);
-    return __any_sync(kAllLanes, (id < 0) | (ids_[0] != id) | (ids_[1] != id) | (first_id != id) |
-                                     (second_id != id));
+    return __any_sync(kAllLanes, is_own_mixed_ | (first_id != ids_[0]) | (second_id != ids_[0]));
   }
 
   // Sets hidden pairs to -inf, in kGroups consecutive groups from streamed index `first` on.
@@ -214,6 +219,7 @@ class Mask {
   int begin_[2];
   unsigned width_[2];
   int32_t ids_[2];
+  bool is_own_mixed_ = false;
 };
 
 }  // namespace jax_ops::attention

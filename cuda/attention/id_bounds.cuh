@@ -1,0 +1,49 @@
+// The least and the greatest segment id in each block of tokens, from which a kernel can tell that
+// part of a window lies in other documents without reading the ids themselves.
+#pragma once
+
+#include <climits>
+
+#include "attention/window.cuh"
+
+namespace jax_ops::attention {
+
+template <Side kSide>
+__device__ const IdBounds* BoundsOf(const Problem& p, int sequence) {
+  const int query_blocks = CeilDiv(p.queries, kIdBlockTokens);
+  return p.id_bounds + int64_t{sequence} * p.id_blocks() +
+         (kSide == Side::kKeys ? query_blocks : 0);
+}
+
+// Narrows `streamed` to the blocks that may share an id with `own`. A whole warp calls this.
+template <Side kOwn>
+__device__ Range TrimToDocuments(const Problem& p, int sequence, Range own, Range streamed) {
+  constexpr Side kStreamed = Other(kOwn);
+  if (streamed.begin == streamed.end) return streamed;
+  const auto block_of = [&]<Side kSide>(int index) {
+    return p.Locate<kSide>(min(index, p.Count<kSide>() - 1)).quotient / kIdBlockTokens;
+  };
+  IdBounds mine{INT_MAX, -1};
+#pragma unroll 1
+  for (int block = block_of.template operator()<kOwn>(own.begin);
+       block <= block_of.template operator()<kOwn>(own.end - 1); ++block) {
+    const IdBounds bounds = BoundsOf<kOwn>(p, sequence)[block];
+    mine = {min(mine.least, bounds.least), max(mine.greatest, bounds.greatest)};
+  }
+  const int last_block = block_of.template operator()<kStreamed>(streamed.end - 1);
+  int first = INT_MAX, last = -1;
+#pragma unroll 1
+  for (int start = block_of.template operator()<kStreamed>(streamed.begin); start <= last_block;
+       start += kWarpSize) {
+    const int block = min(start + LaneIndex(), last_block);
+    const IdBounds bounds = BoundsOf<kStreamed>(p, sequence)[block];
+    if (max(bounds.least, mine.least) <= min(bounds.greatest, mine.greatest))
+      first = min(first, block), last = block;
+  }
+  first = __reduce_min_sync(kAllLanes, first), last = __reduce_max_sync(kAllLanes, last);
+  if (last < 0) return {0, 0};
+  const int block_size = kIdBlockTokens * p.PerToken<kStreamed>();
+  return {max(streamed.begin, first * block_size), min(streamed.end, (last + 1) * block_size)};
+}
+
+}  // namespace jax_ops::attention
