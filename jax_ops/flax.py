@@ -6,10 +6,11 @@ from collections import abc as _abc
 
 import jax as _jax
 
-from jax_ops import _attention, _masked_attention
+from jax_ops import _attention, _avg_pool3d, _masked_attention
+from jax_ops._arguments import avg_pool3d as _pool_arguments
 from jax_ops._arguments import common as _common
 
-__all__ = ["attention_fn"]
+__all__ = ["attention_fn", "avg_pool"]
 
 
 def attention_fn(**options: _typing.Any) -> _abc.Callable[..., _jax.Array]:
@@ -72,3 +73,31 @@ def attention_fn(**options: _typing.Any) -> _abc.Callable[..., _jax.Array]:
         )
 
     return attend
+
+
+def avg_pool(
+    inputs: _jax.typing.ArrayLike,
+    window_shape: _abc.Sequence[int],
+    strides: _abc.Sequence[int] | None = None,
+    padding: str | _abc.Sequence[_abc.Sequence[int]] = "VALID",
+    count_include_pad: bool = True,
+) -> _jax.Array:
+    """`flax.linen.avg_pool` over one to three axes, through `jax_ops.avg_pool3d`.
+
+    Args:
+      inputs: `[..., *window axes, features]`.
+      window_shape: One to three integers.
+      strides: As many integers. As in Flax, the default is 1 and not the window.
+      padding: `"SAME"`, `"SAME_LOWER"`, `"VALID"`, or a `(low, high)` pair for each axis. Unlike in
+        Flax, each pad must be smaller than the window, and some window must fit.
+      count_include_pad: Whether padding counts in the divisor.
+    """
+    x = _common.float_array("inputs", inputs)
+    kernel, stride, pads = _pool_arguments.parse_flax(x.shape, window_shape, strides, padding)
+    first = x.ndim - len(window_shape) - 1
+    missing = range(first, first + 3 - len(window_shape))
+    volume = _jax.lax.expand_dims(x, missing)
+    pooled = _avg_pool3d.avg_pool3d(
+        volume, kernel, stride, pads, count_include_pad=count_include_pad, layout="NDHWC"
+    )
+    return _jax.lax.squeeze(pooled, missing)

@@ -4,7 +4,7 @@
 // reads its box of each plane straight from global memory; neighbouring threads share those reads
 // through L1, so each element leaves DRAM once.
 
-#include "avg_pool3d/gather.cuh"
+#include "avg_pool3d/march.cuh"
 
 namespace jax_ops::pooling {
 namespace {
@@ -16,17 +16,21 @@ struct Params {
   Gather gather;
   // A thread's index within a plane has these digits, fastest first, and then the patch's row.
   Divisor patch_channels, patch_width, patch_height, channel_patches, width_patches;
-  int plane_threads, march, marches;
+  Divisor plane_threads, marches;
+  int march;
+  int64_t lookahead;  // In bytes.
 };
 
-// Loads kTaps x kTaps vectors before it uses any.
-template <typename T, int N, int kTaps, bool kBackward>
-__global__ void __launch_bounds__(kThreads, 2) ColumnsKernel(const __grid_constant__ Params p) {
+template <typename T, int N, bool kBackward, int kTaps, bool kLoops>
+__global__ void __launch_bounds__(kThreads, kLoops || kTaps == 3 ? 2
+                                            : kTaps == 2         ? 3
+                                                                 : 4)
+    ColumnsKernel(const __grid_constant__ Params p) {
   using S = Sum<T>;
   const Gather& g = p.gather;
   const int64_t thread = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  const int64_t column = thread / p.plane_threads, volume = column / p.marches;
-  int digits = thread - column * p.plane_threads;
+  const int64_t column = p.plane_threads.DivideWide(thread), volume = p.marches.DivideWide(column);
+  int digits = thread - column * p.plane_threads.value();
   const auto take = [&](const Divisor& base) {
     const auto [rest, digit] = base.DivMod(digits);
     digits = rest;
@@ -40,56 +44,26 @@ __global__ void __launch_bounds__(kThreads, 2) ColumnsKernel(const __grid_consta
     return;
 
   const Taps rows = g.height.TapsOf<kBackward>(h), columns = g.width.TapsOf<kBackward>(w);
-  const T* const box = static_cast<const T*>(g.source) + volume * g.depth.sources * g.source_plane +
-                       (rows.first * g.source_row + columns.first * g.channels + c);
-  const auto add_plane = [&](int z, S plane_weight, S(&sums)[N]) {
-    const T* const plane = box + int64_t{z} * g.source_plane;
-    S stretch[N] = {};
-#pragma unroll 1
-    for (int y0 = 0; y0 < rows.count; y0 += kTaps) {
-#pragma unroll 1
-      for (int x0 = 0; x0 < columns.count; x0 += kTaps) {
-        Vector<T, N> taps[kTaps][kTaps];
-        S row_weights[kTaps], column_weights[kTaps];
-#pragma unroll
-        for (int y = 0; y < kTaps; ++y) {
-#pragma unroll
-          for (int x = 0; x < kTaps; ++x) {
-            const T* const tap = plane + ((y0 + y) * g.source_row + (x0 + x) * g.channels);
-            const bool inside = y0 + y < rows.count && x0 + x < columns.count;
-            taps[y][x] = inside ? Vector<T, N>::Load(tap) : Vector<T, N>{};
-          }
-          row_weights[y] = plane_weight * g.Weight<kBackward, S>(
-                                              g.height, rows.first + min(y0 + y, rows.count - 1));
-          column_weights[y] =
-              g.Weight<kBackward, S>(g.width, columns.first + min(x0 + y, columns.count - 1));
-        }
-#pragma unroll
-        for (int y = 0; y < kTaps; ++y) {
-#pragma unroll
-          for (int x = 0; x < kTaps; ++x) {
-#pragma unroll
-            for (int i = 0; i < N; ++i)
-              stretch[i] += row_weights[y] * column_weights[x] * taps[y][x][i];
-          }
-        }
-        if (kTaps > 2 && (x0 + y0) % kStretch == kStretch - kTaps) MoveInto(sums, stretch);
-      }
-    }
-    MoveInto(sums, stretch);
-  };
+  const T* const corner = static_cast<const T*>(g.source) +
+                          volume * g.depth.sources * g.source_plane +
+                          (rows.first * g.source_row + columns.first * g.channels + c);
+  using Box = PlaneBox<T, N, kBackward, kTaps, kTaps, kLoops>;
+  const int first = (column - volume * p.marches.value()) * p.march,
+            end = min(first + p.march, g.depth.results);
+  DepthMarch<kBackward, Box, kDepth> march(g, Box(g, corner, rows, columns), first, end,
+                                           p.lookahead);
 
-  const int first = (column - volume * p.marches) * p.march;
   T* result = static_cast<T*>(g.result) + (volume * g.depth.results + first) * g.result_plane +
               (h * g.result_row + w * g.channels + c);
-  const S plane_divisor = g.PlaneDivisor<kBackward, S>(h, w);
-  DepthMarch<kBackward, S, N, kDepth> march;
-  for (int d = first; d < min(first + p.march, g.depth.results); ++d, result += g.result_plane) {
+  const S factor =
+      !kBackward ? g.PlaneDivisor<S>(h, w)
+                 : g.UniformWeight<S>() * (kTaps == 1 ? g.Weight<S>(g.width, columns.first) : 1);
+  for (int d = first; d < end; ++d, result += g.result_plane) {
     S sums[N];
-    march.Sum(g, d, add_plane, sums);
-    const S divisor = plane_divisor * g.DepthDivisor<kBackward, S>(d);
+    march.Sum(d, sums);
+    const S divisor = factor * g.DepthDivisor<S>(d);
 #pragma unroll
-    for (S& sum : sums) sum = Divide<T>(sum, divisor);
+    for (S& sum : sums) sum = kBackward ? sum * factor : Divide<T>(sum, divisor);
     Vector<T, N>::From(sums).Store(result);
   }
 }
@@ -112,15 +86,20 @@ cudaError_t LaunchTyped(const Gather& g, cudaStream_t stream) {
            Divisor(height),
            Divisor(CeilDiv(vectors, channels)),
            Divisor(CeilDiv(g.width.results, width))};
-  p.plane_threads = RoundUp(vectors, channels) * RoundUp(g.width.results, width) *
-                    RoundUp(g.height.results, height);
-  const auto kernel = std::max(g.height.most_taps, g.width.most_taps) <= 2
-                          ? ColumnsKernel<T, N, 2, kBackward>
-                          : ColumnsKernel<T, N, 3, kBackward>;
-  const int64_t marchers = g.volumes * p.plane_threads;
+  p.plane_threads = Divisor(RoundUp(vectors, channels) * RoundUp(g.width.results, width) *
+                            RoundUp(g.height.results, height));
+  const int taps = std::max(g.height.most_taps, g.width.most_taps);
+  auto kernel = ColumnsKernel < T, N, kBackward, N == 8 ? 2 : 3, true > ;
+  if constexpr (N > 2) {
+    if (taps <= 3) kernel = ColumnsKernel<T, N, kBackward, 3, false>;
+    if (taps <= 2) kernel = ColumnsKernel<T, N, kBackward, 2, false>;
+    if (taps == 1 && kBackward) kernel = ColumnsKernel<T, N, true, 1, false>;
+  }
+  p.lookahead = overlaps || kBackward ? kLookahead : 0 * g.plane_bytes;
+  const int64_t marchers = g.volumes * p.plane_threads.value();
   p.march = ChooseMarch(g, marchers, ResidentBlocks(kernel, kThreads) * kThreads);
-  p.marches = CeilDiv(g.depth.results, p.march);
-  return Launch(kernel, {CeilDiv(marchers * p.marches, kThreads), kThreads}, stream, p);
+  p.marches = Divisor(CeilDiv(g.depth.results, p.march));
+  return Launch(kernel, {CeilDiv(marchers * p.marches.value(), kThreads), kThreads}, stream, p);
 }
 
 }  // namespace

@@ -69,6 +69,8 @@ struct Gather {
   double divisor;  // Where every window has the same; 0 otherwise.
   bool uniform;
   int source_row, result_row, source_plane, result_plane;
+  int64_t column_bytes, row_bytes, plane_bytes;  // In the source.
+  int width_taps;                                // Like width.most_taps, had the row no ends.
 
   explicit Gather(const AvgPool3dArgs& args)
       : source(args.source),
@@ -82,7 +84,11 @@ struct Gather {
         source_row(width.sources * channels),
         result_row(width.results * channels),
         source_plane(height.sources * source_row),
-        result_plane(height.results * result_row) {
+        result_plane(height.results * result_row),
+        column_bytes(int64_t{channels} * SizeOf(args.type)),
+        row_bytes(column_bytes * width.sources),
+        plane_bytes(row_bytes * height.sources),
+        width_taps(args.backward ? CeilDiv(width.kernel, width.stride) : width.kernel) {
     for (const Axis* axis : {&depth, &height, &width}) {
       const bool all_whole =
           axis->Count(0) == axis->kernel && axis->Count(axis->output - 1) == axis->kernel;
@@ -92,95 +98,37 @@ struct Gather {
     uniform = divisor != 0;
   }
 
-  // What a source is multiplied by, for one axis.
-  template <bool kBackward, typename S>
-  __device__ S Weight(const Axis& axis, int source_index) const {
-    return kBackward && !uniform ? Reciprocal(static_cast<S>(axis.Count(source_index))) : S{1};
+  // Backward, a source is multiplied by the Weight of each axis, and by UniformWeight.
+  template <typename S>
+  __device__ S Weight(const Axis& axis, int source) const {
+    return uniform ? S{1} : Reciprocal(static_cast<S>(axis.Count(min(source, axis.sources - 1))));
   }
 
-  // What a sum is divided by is PlaneDivisor times DepthDivisor.
-  template <bool kBackward, typename S>
+  template <typename S>
+  __device__ S UniformWeight() const {
+    return uniform ? 1 / static_cast<S>(divisor) : S{1};
+  }
+
+  // Forward, a sum is divided by PlaneDivisor times DepthDivisor.
+  template <typename S>
   __device__ S PlaneDivisor(int h, int w) const {
     if (uniform) return divisor;
-    return kBackward ? S{1} : static_cast<S>(height.Count(h)) * static_cast<S>(width.Count(w));
+    return static_cast<S>(height.Count(h)) * static_cast<S>(width.Count(w));
   }
 
-  template <bool kBackward, typename S>
+  template <typename S>
   __device__ S DepthDivisor(int d) const {
-    return kBackward || uniform ? S{1} : static_cast<S>(depth.Count(d));
+    return uniform ? S{1} : static_cast<S>(depth.Count(d));
   }
 };
 
-// A true division wherever the result is fine enough to tell: the mean of ones must be one.
+// Corrected wherever the result is fine enough to tell: the mean of ones must be one.
 template <typename T>
 __device__ Sum<T> Divide(Sum<T> sum, Sum<T> divisor) {
-  return sizeof(T) == 2 ? sum * Reciprocal(divisor) : sum / divisor;
-}
-
-// Long sums run in stretches of this many terms, so that float32 does not drift.
-inline constexpr int kStretch = 36;
-
-template <typename S, int N>
-__device__ void MoveInto(S (&totals)[N], S (&stretch)[N]) {
-#pragma unroll
-  for (int i = 0; i < N; ++i) totals[i] += stretch[i], stretch[i] = 0;
-}
-
-// Sums along depth, for N columns that one thread follows through consecutive results. Where the
-// boxes are at most kDepth planes deep, each plane is summed once, however many boxes hold it.
-template <bool kBackward, typename S, int N, int kDepth>
-class DepthMarch {
- public:
-  // `add_plane(z, weight, sums)` adds `weight` times source plane z's sums to `sums`.
-  template <typename AddPlane>
-  __device__ void Sum(const Gather& g, int result, AddPlane add_plane, S (&sums)[N]) {
-    const Taps taps = g.depth.TapsOf<kBackward>(result);
-    const bool remembers = g.depth.most_taps <= kDepth;
-#pragma unroll
-    for (S& sum : sums) sum = 0;
-#pragma unroll 1
-    for (int z = remembers ? max(next_, taps.first) : taps.first; z < taps.first + taps.count;
-         ++z) {
-      S plane[N] = {};
-      add_plane(z, g.Weight<kBackward, S>(g.depth, z), plane);
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-#pragma unroll
-        for (int r = kDepth - 1; r > 0; --r) latest_[r][i] = latest_[r - 1][i] + plane[i];
-        latest_[0][i] = plane[i] + (remembers || z == taps.first ? 0 : latest_[0][i]);
-      }
-      next_ = z + 1;
-      if (!remembers && z % kStretch == kStretch - 1) MoveInto(sums, latest_[0]);
-    }
-    const int slot = remembers || taps.count == 0 ? taps.count - 1 : 0;
-#pragma unroll
-    for (int r = 0; r < kDepth; ++r) {
-#pragma unroll
-      for (int i = 0; i < N; ++i)
-        if (r == slot) sums[i] += latest_[r][i];
-    }
-  }
-
- private:
-  S latest_[kDepth][N] = {};  // [r]: the sum of the last r + 1 planes.
-  int next_ = 0;
-};
-
-// How many results a thread marches through. Short marches make more blocks, and long ones sum
-// fewer planes twice.
-inline int ChooseMarch(const Gather& g, int64_t marchers, int64_t resident_marchers) {
-  const int results = g.depth.results;
-  const int ramp = g.depth.overlaps ? CeilDiv(g.depth.kernel, g.depth.stride) : 1;
-  int best = results;
-  double best_cost = kInfinity<double>;
-  for (int chunks = 1; chunks <= results; chunks += CeilDiv(chunks, 8)) {
-    const int march = CeilDiv(results, chunks);
-    // The last wave leaves the GPU about half empty.
-    const double waves = 1.0 * marchers * CeilDiv(results, march) / resident_marchers;
-    const double cost = (std::max(waves, 1.0) + 0.5) * (march + ramp - 0.5);
-    if (cost < best_cost) best = march, best_cost = cost;
-  }
-  return best;
+  const Sum<T> inverse = Reciprocal(divisor), quotient = sum * inverse;
+  if (sizeof(T) == 2) return quotient;
+  const Sum<T> remainder = fma(-quotient, divisor, sum);
+  return remainder == remainder ? fma(remainder, inverse, quotient) : quotient;
 }
 
 // The three kernels. avg_pool3d.cu chooses among them.

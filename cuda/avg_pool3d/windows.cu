@@ -19,6 +19,7 @@ struct Params {
   void* split_sums;
   // A team is `lanes` vectors of channels by `sharers` threads that divide the window's taps.
   int lanes, sharers, channel_tiles;
+  Divisor volume_windows, volume_teams;
   Divisor by_width, by_height;  // The most taps.
 };
 
@@ -36,45 +37,57 @@ struct Window {
     columns = g.width.TapsOf<false>(w);
     first_source = (volume * g.depth.sources + planes.first) * g.source_plane +
                    (rows.first * g.source_row + columns.first * g.channels);
-    divisor = g.uniform ? g.divisor : g.PlaneDivisor<false, double>(h, w) * g.depth.Count(d);
+    divisor = g.uniform ? g.divisor : g.PlaneDivisor<double>(h, w) * g.depth.Count(d);
   }
 };
+
+// A window of noise sums to far less than its partial sums, so float32 input is totalled wider.
+template <typename T>
+using Total = std::conditional_t<sizeof(T) == 2, float, double>;
 
 // Adds every `sharers`-th tap of the window, from `sharer` on, for N channels.
 template <typename T, int N>
 __device__ void AddTaps(const Params& p, const Window& window, const T* source, int sharer,
-                        int sharers, Sum<T> (&sums)[N]) {
+                        int sharers, Total<T> (&sums)[N]) {
+  constexpr int kLoads = 2 * kLoadsInFlight;
   const Gather& g = p.gather;
   const int plane_taps = p.by_width.value() * p.by_height.value();
   const int planes_at_once = max(1, (1 << 30) / plane_taps);  // So that a tap's index has 32 bits.
   for (int z0 = 0; z0 < window.planes.count; z0 += planes_at_once) {
-    const int count = min(planes_at_once, window.planes.count - z0) * plane_taps;
-    for (int first = sharer; first < count; first += kLoadsInFlight * sharers) {
-      Vector<T, N> taps[kLoadsInFlight] = {};
+    const int planes = min(planes_at_once, window.planes.count - z0), count = planes * plane_taps;
+    // Windows that share a plane come to it at the same time, and so share its lines in L1.
+    const int turn = window.planes.first % planes;
+    for (int first = sharer; first < count; first += kLoads * sharers) {
+      Vector<T, N> taps[kLoads] = {};
 #pragma unroll
-      for (int load = 0; load < kLoadsInFlight; ++load) {
+      for (int load = 0; load < kLoads; ++load) {
         const int tap = first + load * sharers;
         const auto [row, x] = p.by_width.DivMod(tap);
-        const auto [z, y] = p.by_height.DivMod(row);
+        const auto [step, y] = p.by_height.DivMod(row);
+        const int z = z0 + step - turn + (step < turn ? planes : 0);
         if (tap < count && x < window.columns.count && y < window.rows.count) {
-          taps[load] = Vector<T, N>::Load(source + int64_t{z0 + z} * g.source_plane +
+          taps[load] = Vector<T, N>::Load(source + int64_t{z} * g.source_plane +
                                           (y * g.source_row + x * g.channels));
         }
       }
 #pragma unroll
-      for (int i = 0; i < N; ++i) sums[i] += (taps[0][i] + taps[1][i]) + (taps[2][i] + taps[3][i]);
+      for (int i = 0; i < N; ++i) {
+#pragma unroll
+        for (int t = 0; t < kLoads; t += 4)
+          sums[i] += (taps[t][i] + taps[t + 1][i]) + (taps[t + 2][i] + taps[t + 3][i]);
+      }
     }
   }
 }
 
 // The same for one channel and whole planes, where the window is one contiguous run.
 template <typename T>
-__device__ Sum<T> SumRun(const Gather& g, const Window& window, int sharer, int sharers) {
+__device__ Total<T> SumRun(const Gather& g, const Window& window, int sharer, int sharers) {
   constexpr int N = kVectorSize<T>;
   const T* const run = static_cast<const T*>(g.source) + window.first_source;
   const int skew = reinterpret_cast<uintptr_t>(run) / sizeof(T) % N;
   const Span<N> span{skew, skew + window.planes.count * g.source_plane, true};
-  Sum<T> sums[kLoadsInFlight] = {};
+  Total<T> sums[kLoadsInFlight] = {};
   for (int first = sharer * N; first < span.end; first += kLoadsInFlight * sharers * N) {
     Vector<T> taps[kLoadsInFlight];
 #pragma unroll
@@ -94,14 +107,18 @@ __device__ Sum<T> SumRun(const Gather& g, const Window& window, int sharer, int 
 
 template <typename T, int N, bool kContiguous>
 __global__ void __launch_bounds__(kThreads, 2) WindowsKernel(const __grid_constant__ Params p) {
-  using S = Sum<T>;
+  using S = Total<T>;
   __shared__ S partial[N][kThreads];
   const Gather& g = p.gather;
   const int team_size = p.lanes * p.sharers, split = blockIdx.x % p.splits;
   const int64_t team =
       int64_t{blockIdx.x / p.splits} * (kThreads / team_size) + threadIdx.x / team_size;
-  const int64_t index = team / p.channel_tiles;
-  const int channel = ((team - index * p.channel_tiles) * p.lanes + threadIdx.x % p.lanes) * N;
+  // Windows vary faster than channels, so that a block has the ones that overlap.
+  const int64_t volume = p.volume_teams.DivideWide(team);
+  const auto [channel_tile, in_volume] =
+      p.volume_windows.DivMod(team - volume * p.volume_teams.value());
+  const int64_t index = volume * p.volume_windows.value() + in_volume;
+  const int channel = (channel_tile * p.lanes + threadIdx.x % p.lanes) * N;
   const int sharer = threadIdx.x % team_size / p.lanes;
   const bool active = index < p.windows && channel < g.channels;
 
@@ -129,12 +146,13 @@ __global__ void __launch_bounds__(kThreads, 2) WindowsKernel(const __grid_consta
   }
   if (!active || sharer != 0) return;
   const int64_t output = index * g.channels + channel;
+  Sum<T> means[N];
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    if (p.splits > 1) static_cast<S*>(p.split_sums)[(output + i) * p.splits + split] = sums[i];
-    sums[i] = Divide<T>(sums[i], window.divisor);
+    if (p.splits > 1) static_cast<Sum<T>*>(p.split_sums)[(output + i) * p.splits + split] = sums[i];
+    means[i] = Divide<T>(sums[i], window.divisor);
   }
-  if (p.splits == 1) Vector<T, N>::From(sums).Store(static_cast<T*>(g.result) + output);
+  if (p.splits == 1) Vector<T, N>::From(means).Store(static_cast<T*>(g.result) + output);
 }
 
 // A warp adds the splits of one output.
@@ -144,7 +162,7 @@ __global__ void __launch_bounds__(kThreads) MergeKernel(const __grid_constant__ 
   const Gather& g = p.gather;
   const int64_t output = int64_t{blockIdx.x} * (kThreads / kWarpSize) + WarpIndex();
   const bool active = output < p.windows * g.channels;
-  S sum = 0;
+  Total<T> sum = 0;
   for (int split = LaneIndex(); active && split < p.splits; split += kWarpSize) {
     sum += static_cast<const S*>(p.split_sums)[output * p.splits + split];
   }
@@ -164,6 +182,8 @@ cudaError_t LaunchTyped(const Gather& g, const AvgPool3dArgs& args, cudaStream_t
   for (p.lanes = 1; p.lanes < std::min(vectors, kWarpSize);) p.lanes *= 2;
   p.channel_tiles = CeilDiv(vectors, p.lanes);
   const int64_t teams = p.windows * p.channel_tiles;
+  if (teams / g.volumes > INT_MAX) return LaunchColumns(args, stream);
+  p.volume_windows = Divisor(p.windows / g.volumes), p.volume_teams = Divisor(teams / g.volumes);
   // More sharers while the GPU is not full, a warp's loads are not coalesced, or a thread's sum
   // is long enough to drift; but each needs enough loads to be worth starting.
   const auto kernel = WindowsKernel<T, N, kContiguous>;

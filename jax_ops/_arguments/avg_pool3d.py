@@ -66,6 +66,40 @@ def parse(
     return options, x
 
 
+def parse_flax(
+    shape: tuple[int, ...], window_shape: Any, strides: Any, padding: Any
+) -> tuple[list[int], list[int], list[tuple[int, int]]]:
+    """The kernel, stride and pads of three axes, of which the first may be made up."""
+    rank = len(window_shape) if _is_sequence(window_shape) else 0
+    if not 1 <= rank <= 3:
+        raise ValueError(f"window_shape must hold one to three integers, got {window_shape!r}")
+    if len(shape) <= rank:
+        raise ValueError(f"inputs must have {rank} window axes and features, got shape {shape}")
+
+    def for_each_axis(name: str, value: Any) -> list[Any]:
+        if not _is_sequence(value) or len(value) != rank:
+            raise ValueError(f"{name} must have an entry for each of {rank} axes, got {value!r}")
+        return list(value)
+
+    missing = [1] * (3 - rank)
+    size = [*missing, *shape[-1 - rank : -1]]
+    kernel = missing + [common.integer("window_shape", n, 1) for n in window_shape]
+    strides = [1] * rank if strides is None else for_each_axis("strides", strides)
+    stride = missing + [common.integer("strides", n, 1) for n in strides]
+    if isinstance(padding, str):
+        name = common.choice("padding", padding.upper(), ("SAME", "SAME_LOWER", "VALID"))
+        pads = jax.lax.padtype_to_pads(size, kernel, stride, name)
+    else:
+        pads = [(0, 0)] * len(missing) + for_each_axis("padding", padding)
+    pads = _pads(pads, size, kernel, stride)
+    if any(max(p) >= k or 0 < n < k - sum(p) for n, k, p in zip(size, kernel, pads, strict=True)):
+        raise ValueError(
+            f"window_shape {window_shape!r} must be larger than each pad, and fit in inputs of "
+            f"shape {shape} with padding {padding!r}"
+        )
+    return kernel, stride, pads
+
+
 def _geometry(
     size: Sequence[int], kernel_size: Any, stride: Any, padding: Any, ceil_mode: Any
 ) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
