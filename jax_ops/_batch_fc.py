@@ -105,7 +105,7 @@ def _backward(options: Options, saved: Arrays, y_grad: jax.Array, wanted: Wanted
             "partials": sum_type(y_grad) if options.narrow and set(wanted) - {"x"} else None,
             "inner_grad": y_grad.dtype if options.activation and not options.narrow else None,
         },
-        p=max(1, splits),
+        p=max(splits, instances // 2**30 + 1),
         j=inputs + 1,
     )
     return {name: results[f"{name}_grad"] for name in wanted}

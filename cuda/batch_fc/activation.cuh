@@ -23,4 +23,16 @@ __device__ Activated<S> Activate(Activation activation, S z) {
   return {z * gate.value, gate.value + (gate.slope == 0 ? 0 : z * gate.slope * (a + 3 * cubic))};
 }
 
+// Calls `use(activate)`, so that the choice is made once and not for each element.
+template <typename Use>
+__device__ __forceinline__ void DispatchActivation(Activation activation, Use use) {
+  if (activation == Activation::kNone)
+    return use([](auto z) { return Activate(Activation::kNone, z); });
+  if (activation == Activation::kRelu)
+    return use([](auto z) { return Activate(Activation::kRelu, z); });
+  use([is_gelu = activation == Activation::kGelu](auto z) {
+    return Activate(is_gelu ? Activation::kGelu : Activation::kSilu, z);
+  });
+}
+
 }  // namespace jax_ops::batch_fc

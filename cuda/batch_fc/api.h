@@ -6,6 +6,8 @@ namespace jax_ops {
 
 enum class Activation { kNone, kRelu, kGelu, kSilu };
 
+inline constexpr int64_t kMostSplitInstances = 1 << 30;
+
 // A "layer" is one slot of one batch element.
 struct BatchFcArgs {
   DType type;

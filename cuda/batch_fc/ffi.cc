@@ -47,6 +47,8 @@ Status BatchFcBackward(Call& call) {
     args.partials = call.Output("partials", "spjo", SumType(args.type));
     args.splits = call.extent('p');
     call.Require(call.extent('j') == args.inputs + 1, "partials needs one row more than weight");
+    call.Require(args.instances / kMostSplitInstances < args.splits,
+                 "partials needs a split for every 2^30 instances");
   }
   if (!args.narrow && args.activation != Activation::kNone) {
     args.inner_grad = call.Output("inner_grad", OutputAxes(args), args.type);

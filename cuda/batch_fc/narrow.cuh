@@ -2,6 +2,8 @@
 // the weight in shared memory, and streams tiles of rows through two buffers.
 #pragma once
 
+#include <bit>
+
 #include "batch_fc/activation.cuh"
 #include "batch_fc/row_copy.cuh"
 #include "common/launch.cuh"
@@ -14,11 +16,6 @@ inline constexpr int kWarps = 8, kThreads = kWarps * kWarpSize;
 struct TilePlace {
   int offset = 0, pitch = 0;
   int bytes = 0;  // A second buffer follows the first.
-
-  template <typename T>
-  __device__ Tile<T> Get(int buffer = 0) const {
-    return {reinterpret_cast<T*>(DynamicSharedMemory() + offset + buffer * bytes), pitch};
-  }
 };
 
 struct Layout {
@@ -29,8 +26,7 @@ struct Layout {
   template <typename Product>
   TilePlace Take(int rows, int width, int buffers = 1) {
     // Products read whole blocks of 16 columns, which on the last row may pass the pitch.
-    const int pitch = Product::Pitch(width),
-              size = (rows * pitch + 16) * sizeof(typename Product::T);
+    const int pitch = Product::Pitch(width), size = rows * pitch + 16 * sizeof(typename Product::T);
     bytes += buffers * size;
     return {bytes - buffers * size, pitch, size};
   }
@@ -44,87 +40,142 @@ struct Layout {
 
 struct NarrowParams : BatchFcArgs {
   RowCopy input_rows, output_rows;
-  Divisor input_blocks, output_blocks, by_outputs;  // Blocks of 16 columns.
+  Divisor input_blocks, output_blocks;  // Of 16 columns.
+  Divisor by_outputs, output_vectors;
   int tile_rows;
-  int runs;  // Blocks to a layer.
-  int64_t run_rows;
+  int row_warps_log2;  // So many warps divide a tile's rows; the rest of them divide its columns.
+  int runs;            // Blocks to a layer.
+  int run_rows;
   Layout layout;
 
   Grid grid() const { return {layers() * runs, kThreads, static_cast<size_t>(layout.bytes)}; }
 };
 
-// The block's instances.
-struct Run {
-  int64_t layer, first_row, rows;
-  int index;
+// The block's instances and its shared memory.
+template <typename Product>
+class Run {
+ public:
+  using T = typename Product::T;
+  using S = Sum<T>;
 
-  __device__ explicit Run(const NarrowParams& p) {
+  int layer, index, rows;
+
+  __device__ explicit Run(const NarrowParams& p)
+      : p_(p), memory_(Uniform(ptx::ToShared(DynamicSharedMemory()))), warp_(Uniform(WarpIndex())) {
     // With slots inside instances, blocks that run together share cache lines.
-    layer = blockIdx.x % p.layers();
-    index = blockIdx.x / p.layers();
-    first_row = p.FirstRow(layer) + index * p.run_rows * p.RowStep();
-    rows = min(p.run_rows, p.instances - index * p.run_rows);
+    const unsigned layers = p.layers();
+    layer = blockIdx.x % layers, index = blockIdx.x / layers;
+    rows = min(int64_t{p.run_rows}, p.instances - int64_t{index} * p.run_rows);
+    // All padding must be zero, and nothing writes to it later.
+    for (int i = threadIdx.x * 16; i < p.layout.bytes; i += kThreads * 16)
+      ptx::StoreShared(memory_ + i, Vector<float>{});
+    __syncthreads();  // The zeros are written before anything else is.
   }
 
-  __device__ int TileRows(const NarrowParams& p, int64_t done) const {
-    return min(int64_t{p.tile_rows}, rows - done);
+  __device__ int TileRows(int done) const { return min(p_.tile_rows, rows - done); }
+
+  __device__ Tile<T> Get(const TilePlace& place, bool second = false) const {
+    return {memory_ + place.offset + (second ? place.bytes : 0), place.pitch};
   }
 
-  template <typename T>
-  __device__ T* Rows(const NarrowParams& p, T* array, int width, int64_t done) const {
-    return array + (first_row + done * p.RowStep()) * width;
+  __device__ RowCursor<T> Inputs(const void* array) const {
+    return {p_.input_rows, array, FirstRow() * p_.inputs};
   }
+  __device__ RowCursor<T> Outputs(const void* array) const {
+    return {p_.output_rows, array, FirstRow() * p_.outputs};
+  }
+
+  // Loads those that the layout has room for.
+  __device__ void LoadParameters() const {
+    const Tile<T> plain = Get(p_.layout.weight), transposed = Get(p_.layout.weight_transposed);
+    const int count = p_.inputs * p_.outputs;
+    const T* const weight = p_.Parameter<T>(p_.weight, layer, count);
+    const bool has_bias =
+        p_.layout.bias.pitch && p_.bias.data && static_cast<int>(threadIdx.x) < p_.outputs;
+    const T bias = has_bias ? p_.Parameter<T>(p_.bias, layer, p_.outputs)[threadIdx.x] : T{};
+    constexpr int kLoads = 8;
+#pragma unroll 1
+    for (int first = threadIdx.x; first < count; first += kLoads * kThreads) {
+      T values[kLoads];
+#pragma unroll
+      for (int load = 0; load < kLoads; ++load)
+        values[load] = weight[min(first + load * kThreads, count - 1)];
+#pragma unroll
+      for (int load = 0; load < kLoads; ++load) {
+        if (first + load * kThreads >= count) break;
+        const auto [i, o] = p_.by_outputs.DivMod(first + load * kThreads);
+        if (plain.pitch) ptx::StoreShared(plain.At(i, o), Product::Round(values[load]));
+        if (transposed.pitch) ptx::StoreShared(transposed.At(o, i), Product::Round(values[load]));
+      }
+    }
+    if (has_bias) ptx::StoreShared(BiasAt(threadIdx.x), static_cast<S>(bias));
+  }
+
+  // Shares tile * transpose(matrix), plus the bias with kBiased, out among the warps. For each pair
+  // of results that starts inside `width`, calls `take(its place in result, row, column, pair)`.
+  template <bool kBiased, typename Take>
+  __device__ __forceinline__ void Multiply(Tile<T> tile, int tile_rows, int depth, Tile<T> matrix,
+                                           Tile<T> result, int width, Take take) const {
+    const int row_warps = 1 << p_.row_warps_log2;
+    const int lane_row = LaneIndex() / 4, lane_column = LaneIndex() % 4 * 2;
+#pragma unroll 1
+    for (int column0 = 16 * (warp_ >> p_.row_warps_log2); column0 < width;
+         column0 += 16 * kWarps >> p_.row_warps_log2) {
+      const int column = column0 + lane_column;
+      Vector<S, 2> biases[2] = {};
+#pragma unroll
+      for (int j = 0; j < 2 * kBiased; ++j)
+        biases[j] = ptx::LoadShared<Vector<S, 2>>(BiasAt(column + 8 * j));
+#pragma unroll 1
+      for (int row0 = 32 * (warp_ & (row_warps - 1)); row0 < tile_rows; row0 += 32 * row_warps) {
+        const bool has_second = row0 + 16 < tile_rows;
+        typename Product::Sums sums[2] = {};
+        Product::AddRowsByRows(sums, tile.From(row0, 0), has_second ? 16 * tile.pitch : 0,
+                               matrix.From(column0, 0), depth);
+        ptx::SharedAddress place = result.At(row0 + lane_row, column);
+#pragma unroll
+        for (int i = 0; i < 4; ++i, place += 8 * result.pitch) {
+#pragma unroll
+          for (int j = 0; j < 2; ++j) {
+            const S* const sum = sums[i / 2][j] + i % 2 * 2;
+            const S pair[] = {kBiased ? sum[0] + biases[j][0] : sum[0],
+                              kBiased ? sum[1] + biases[j][1] : sum[1]};
+            if ((i < 2 || has_second) && column + 8 * j < width)
+              take(place + 8 * j * sizeof(T), row0 + lane_row + 8 * i, column + 8 * j, pair);
+          }
+        }
+      }
+    }
+  }
+
+ private:
+  __device__ int64_t FirstRow() const {
+    return p_.FirstRow(layer) + int64_t{index} * p_.run_rows * p_.RowStep();
+  }
+  __device__ ptx::SharedAddress BiasAt(int column) const {
+    return memory_ + p_.layout.bias.offset + column * sizeof(S);
+  }
+
+  const NarrowParams& p_;
+  ptx::SharedAddress memory_;
+  int warp_;
 };
 
-// All padding must be zero, and nothing writes to it later.
-__device__ inline void ClearSharedMemory(int bytes) {
-  for (int i = threadIdx.x * 16; i < bytes; i += kThreads * 16) {
-    Vector<float>{}.Store(DynamicSharedMemory() + i);
+// How many blocks should share a layer. A multiprocessor needs several at once to stay busy, takes
+// as long as all of its own together, and spends about `startup` tiles on starting each.
+inline int64_t CountLayerRuns(int64_t layers, int64_t tiles, int64_t most_runs, int resident,
+                              double startup) {
+  const int multiprocessors = CurrentDevice().multiprocessors, at_once = resident / multiprocessors;
+  int64_t best = 1;
+  double best_cost = kInfinity<double>;
+  for (int64_t runs = 1; runs <= std::min(tiles, most_runs) && (runs - 1) * layers < 8 * resident;
+       ++runs) {
+    const int64_t blocks = CeilDiv(runs * layers, multiprocessors);
+    const double idle = 0.5 * (RoundUp(blocks, at_once) - blocks);
+    const double cost = (blocks + idle) * (1.0 * tiles / runs + startup);
+    if (cost < best_cost) best = runs, best_cost = cost;
   }
-  __syncthreads();  // The zeros are written before anything else is.
-}
-
-// Loads those that the layout has room for.
-template <typename T>
-__device__ void LoadParameters(const NarrowParams& p, int64_t layer) {
-  const Tile<T> plain = p.layout.weight.Get<T>(), transposed = p.layout.weight_transposed.Get<T>();
-  const T* const weight = p.Parameter<T>(p.weight, layer, p.inputs * p.outputs);
-#pragma unroll 8
-  for (int index = threadIdx.x; index < p.inputs * p.outputs; index += kThreads) {
-    const auto [i, o] = p.by_outputs.DivMod(index);
-    const T value = weight[index];
-    if (plain.pitch) *plain.At(i, o) = value;
-    if (transposed.pitch) *transposed.At(o, i) = value;
-  }
-  if (p.layout.bias.pitch && p.bias.data && static_cast<int>(threadIdx.x) < p.outputs) {
-    p.layout.bias.Get<Sum<T>>().data[threadIdx.x] =
-        static_cast<Sum<T>>(p.Parameter<T>(p.bias, layer, p.outputs)[threadIdx.x]);
-  }
-}
-
-// Shares rows * transpose(matrix) out among the warps, and calls `take(row, column, first, second)`
-// for each pair of results that starts inside `width`.
-template <typename Product, typename T, typename Take>
-__device__ __forceinline__ void MultiplyTile(Tile<T> tile, int rows, int depth, Tile<T> matrix,
-                                             int width, const Divisor& blocks, Take take) {
-  const int items = (rows + 15) / 16u * blocks.value();
-#pragma unroll 1
-  for (int item = WarpIndex(); item < items; item += kWarps) {
-    const auto [row_block, column_block] = blocks.DivMod(item);
-    const int row0 = 16 * row_block, column0 = 16 * column_block;
-    typename Product::Sums sums = {};
-    Product::AddRowsByRows(sums, {tile.At(row0, 0), tile.pitch},
-                           {matrix.At(column0, 0), matrix.pitch}, depth);
-    Product::ForEachPair(sums, [&](int row, int column, Sum<T> first, Sum<T> second) {
-      if (column0 + column < width) take(row0 + row, column0 + column, first, second);
-    });
-  }
-}
-
-template <typename T>
-__device__ void StorePair(T* destination, Sum<T> first, Sum<T> second) {
-  const Sum<T> pair[2] = {first, second};
-  Vector<T, 2>::From(pair).Store(destination);
+  return best;
 }
 
 // Sizes the tiles and the runs. `lay_out(tile_rows)` gives the kernel's Layout.
@@ -133,26 +184,26 @@ NarrowParams PlanNarrow(const BatchFcArgs& args, void (*kernel)(NarrowParams),
                         int blocks_per_multiprocessor, int64_t most_runs, LayOut lay_out) {
   constexpr int kSize = sizeof(typename Product::T);
   NarrowParams p{args,
-                 RowCopy(kThreads, args.inputs * kSize, Product::Pitch(args.inputs) * kSize,
-                         args.RowStep(), args.x, args.x_grad),
-                 RowCopy(kThreads, args.outputs * kSize, Product::Pitch(args.outputs) * kSize,
+                 RowCopy(kThreads, args.inputs * kSize, Product::Pitch(args.inputs), args.RowStep(),
+                         args.x, args.x_grad),
+                 RowCopy(kThreads, args.outputs * kSize, Product::Pitch(args.outputs),
                          args.RowStep(), args.y, args.y_grad),
                  Divisor(CeilDiv(args.inputs, 16)),
                  Divisor(CeilDiv(args.outputs, 16)),
-                 Divisor(args.outputs)};
-  const size_t budget = CurrentDevice().shared_bytes_per_block / blocks_per_multiprocessor - 1024;
+                 Divisor(args.outputs),
+                 Divisor(CeilDiv(args.outputs * kSize, 16))};
+  const Device device = CurrentDevice();
+  const size_t budget = device.shared_bytes_per_block / blocks_per_multiprocessor - 1024;
   for (p.tile_rows = 512;; p.tile_rows /= 2) {
     p.layout = lay_out(p.tile_rows);
-    const bool fits =
-        p.layout.bytes <=
-        static_cast<int>(p.tile_rows > 64 ? budget : CurrentDevice().shared_bytes_per_block);
+    const bool fits = p.layout.bytes <=
+                      static_cast<int>(p.tile_rows > 32 ? budget : device.shared_bytes_per_block);
     if (p.tile_rows == 16 || (fits && p.tile_rows / 2 < p.instances)) break;
   }
-  // Loading the weight and filling the pipeline cost about two tiles.
-  const int64_t resident = ResidentBlocks(kernel, kThreads, p.layout.bytes);
-  const int64_t runs =
-      CountRuns(CeilDiv(p.instances, p.tile_rows), p.layers(), resident, 2, most_runs);
-  p.run_rows = RoundUp(CeilDiv(p.instances, runs), 32);
+  p.row_warps_log2 = std::countr_zero<unsigned>(std::clamp(p.tile_rows / 32, 1, kWarps));
+  const int64_t runs = CountLayerRuns(p.layers(), CeilDiv(p.instances, p.tile_rows), most_runs,
+                                      ResidentBlocks(kernel, kThreads, p.layout.bytes), 1.5);
+  p.run_rows = std::min(RoundUp(CeilDiv(p.instances, runs), 32), kMostSplitInstances);
   p.runs = CeilDiv(p.instances, p.run_rows);
   return p;
 }

@@ -21,8 +21,25 @@ Layout LayOut(const BatchFcArgs& args, int rows) {
   }
   if (activated) layout.TakeForwardParameters<Product>(args);
   // At the end, the warps exchange their sums over the tiles.
-  layout.bytes = std::max<int>(layout.bytes, (kWarps + 1) * 256 * sizeof(typename Product::S));
+  layout.bytes = std::max<int>(layout.bytes, 2 * kThreads * 8 * sizeof(typename Product::S));
   return layout;
+}
+
+// Results in the sum type hold the first run's share themselves, which makes room for one more run.
+template <typename T>
+constexpr int kSharesInResult = sizeof(T) > 2;
+
+// Where a run's share of an element of dW, or after those of db, goes.
+template <typename T>
+__device__ Sum<T>* Share(const NarrowParams& p, int64_t layer, int run, int element) {
+  using S = Sum<T>;
+  const int weights = p.inputs * p.outputs;
+  if (run >= kSharesInResult<T>) {
+    return static_cast<S*>(p.partials) +
+           (layer * p.splits + run - kSharesInResult<T>)*(weights + p.outputs) + element;
+  }
+  return element < weights ? static_cast<S*>(p.weight_grad) + layer * weights + element
+                           : static_cast<S*>(p.bias_grad) + layer * p.outputs + element - weights;
 }
 
 // The warps' 16x16 blocks of dW. With fewer blocks than warps, several warps share one by rows.
@@ -35,16 +52,15 @@ class WeightGrad {
   __device__ explicit WeightGrad(const NarrowParams& p)
       : blocks_(p.input_blocks.value() * p.output_blocks.value()),
         sharers_(max(kWarps / blocks_, 1)),
-        sharer_(WarpIndex() / blocks_),
-        first_block_(WarpIndex() % blocks_) {}
+        sharer_(Uniform(WarpIndex() / blocks_)),
+        first_block_(Uniform(WarpIndex() % blocks_)) {}
 
   __device__ void Add(const NarrowParams& p, Tile<T> x, Tile<T> grad, int rows) {
     ForEachBlock(p, [&](auto& total, int input0, int output0) {
       typename Product::Sums sums = {};  // Summing each tile apart keeps a long run accurate.
 #pragma unroll 1
       for (int row = 16 * sharer_; row < rows; row += 16 * sharers_) {
-        Product::AddColumnsByColumns(sums, {x.At(row, input0), x.pitch},
-                                     {grad.At(row, output0), grad.pitch});
+        Product::AddColumnsByColumns(sums, x.From(row, input0), grad.From(row, output0));
       }
 #pragma unroll
       for (int i = 0; i < 8; ++i) total[i / 4][i % 4] += sums[i / 4][i % 4];
@@ -65,10 +81,9 @@ class WeightGrad {
       }
     }
     ForEachBlock(p, [&](auto& total, int input0, int output0) {
-      Product::ForEachPair(total, [&](int row, int column, S first, S second) {
+      Product::ForEachOuter(total, [&](int row, int column, S sum) {
         const int i = input0 + row, o = output0 + column;
-        if (i < p.inputs && o < p.outputs) partial[i * p.outputs + o] = first;
-        if (i < p.inputs && o + 1 < p.outputs) partial[i * p.outputs + o + 1] = second;
+        if (i < p.inputs && o < p.outputs) partial[i * p.outputs + o] = sum;
       });
     });
   }
@@ -76,16 +91,15 @@ class WeightGrad {
  private:
   static constexpr int kMostBlocks = sizeof(T) == 2   ? 4
                                      : sizeof(T) == 4 ? 3
-                                                      : 2;  // See FitsNarrow.
+                                                      : 1;  // See FitsNarrow.
 
   template <typename Visit>
   __device__ __forceinline__ void ForEachBlock(const NarrowParams& p, Visit visit) {
 #pragma unroll
     for (int b = 0; b < kMostBlocks; ++b) {
+      if (first_block_ + b * kWarps >= blocks_ || sharer_ >= sharers_) return;
       const auto [input_block, output_block] = p.output_blocks.DivMod(first_block_ + b * kWarps);
-      if (first_block_ + b * kWarps < blocks_ && sharer_ < sharers_) {
-        visit(totals_[b], 16 * input_block, 16 * output_block);
-      }
+      visit(totals_[b], 16 * input_block, 16 * output_block);
     }
   }
 
@@ -93,110 +107,135 @@ class WeightGrad {
   typename Product::Sums totals_[kMostBlocks] = {};
 };
 
+// A thread sums one vector of columns of every `sharers`-th row.
+template <typename T>
+class BiasGrad {
+ public:
+  using S = Sum<T>;
+  static constexpr int N = kVectorSize<T>;
+
+  __device__ void Add(const NarrowParams& p, Tile<T> grad, int rows) {
+    const auto [sharer, vector] = p.output_vectors.DivMod(kThreads - 1 - threadIdx.x);
+    const int sharers = p.output_vectors.Divide(kThreads);
+    S sums[N] = {};
+    ptx::SharedAddress place = grad.At(sharer, vector * N);
+#pragma unroll 2
+    for (int row = sharer < sharers ? sharer : rows; row < rows;
+         row += sharers, place += sharers * grad.pitch) {
+      const auto values = ptx::LoadShared<Vector<T>>(place);
+#pragma unroll
+      for (int i = 0; i < N; ++i) sums[i] += values[i];
+    }
+#pragma unroll
+    for (int i = 0; i < N; ++i) totals_[i] += sums[i];
+  }
+
+  __device__ void Store(const NarrowParams& p, S* exchange, S* partial) const {
+    Vector<S, N>::From(totals_).Store(exchange + (kThreads - 1 - threadIdx.x) * N);
+    __syncthreads();  // Every thread's share is written.
+    if (static_cast<int>(threadIdx.x) >= p.outputs) return;
+    double sum = 0;
+#pragma unroll 4
+    for (int sharer = 0; sharer < p.output_vectors.Divide(kThreads); ++sharer)
+      sum += exchange[sharer * p.output_vectors.value() * N + threadIdx.x];
+    partial[threadIdx.x] = sum;
+  }
+
+ private:
+  S totals_[N] = {};
+};
+
 template <typename Product>
-__global__ void __launch_bounds__(kThreads, sizeof(typename Product::T) < 8 ? 2 : 1)
+__global__ void __launch_bounds__(kThreads, 2)
     BackwardKernel(const __grid_constant__ NarrowParams p) {
   using T = typename Product::T;
   using S = Sum<T>;
   const Layout& layout = p.layout;
-  const Tile<T> x_grad = layout.x_grad.Get<T>();
-  const Run run(p);
-  const auto prefetch = [&](int64_t done, bool odd) {
+  const Run<Product> run(p);
+  const Tile<T> x_grad = run.Get(layout.x_grad);
+  RowCursor<T> x_rows = run.Inputs(p.x), x_grad_rows = run.Inputs(p.x_grad),
+               y_grad_rows = run.Outputs(p.y_grad);
+  const auto prefetch = [&](int done, bool odd) {
     if (done < run.rows) {
-      const int rows = run.TileRows(p, done);
-      p.output_rows.Load(layout.y.Get<T>(odd).data,
-                         run.Rows(p, static_cast<const T*>(p.y_grad), p.outputs, done), rows);
-      if (layout.x.pitch) {
-        p.input_rows.Load(layout.x.Get<T>(odd).data,
-                          run.Rows(p, static_cast<const T*>(p.x), p.inputs, done), rows);
-      }
+      y_grad_rows.Load(run.Get(layout.y, odd), run.TileRows(done));
+      if (layout.x.pitch) x_rows.Load(run.Get(layout.x, odd), run.TileRows(done));
     }
     ptx::CommitCopies();
   };
-  ClearSharedMemory(layout.bytes);
-  prefetch(0, false);
-  prefetch(p.tile_rows, true);
-  LoadParameters<T>(p, run.layer);
+#pragma unroll 1
+  for (int tile = 0; tile < 2; ++tile) prefetch(tile * p.tile_rows, tile);
+  run.LoadParameters();
 
   WeightGrad<Product> weight_grad(p);
-  // For db, a thread sums one column of every `bias_sharers`-th row.
-  const auto [bias_sharer, bias_column] = p.by_outputs.DivMod(threadIdx.x);
-  const int bias_sharers = p.by_outputs.Divide(kThreads);
-  S bias_grad = 0;
-
+  BiasGrad<T> bias_grad;
   bool odd = false;
-  for (int64_t done = 0; done < run.rows; done += p.tile_rows, odd = !odd) {
-    const int rows = run.TileRows(p, done);
-    const Tile<T> x = layout.x.Get<T>(odd), grad = layout.y.Get<T>(odd);
+  for (int done = 0; done < run.rows; done += p.tile_rows, odd = !odd) {
+    const int rows = run.TileRows(done);
+    const Tile<T> x = run.Get(layout.x, odd), grad = run.Get(layout.y, odd);
     ptx::WaitForCopies<1>();
     __syncthreads();  // These tiles have landed, and the last tile of dx has been read.
     if (p.activation != Activation::kNone) {
-      MultiplyTile<Product>(
-          x, rows, p.inputs, layout.weight_transposed.Get<T>(), p.outputs, p.output_blocks,
-          [&](int row, int column, S first, S second) {
-            if (row >= rows) return;
-            const auto outer = Vector<T, 2>::Load(grad.At(row, column));
-            const auto inner = [&](int i, S product) {
-              const S slope =
-                  Activate(p.activation, product + layout.bias.Get<S>().data[column + i]).slope;
-              return column + i < p.outputs && slope != 0 ? outer[i] * slope : 0;
-            };
-            StorePair(grad.At(row, column), inner(0, first), inner(1, second));
+      run.template Multiply</*kBiased=*/true>(
+          x, rows, p.inputs, run.Get(layout.weight_transposed), grad, p.outputs,
+          [&](ptx::SharedAddress place, int row, int column, const S* z) {
+            const auto outer = ptx::LoadShared<Vector<T, 2>>(place);
+            S inner[2];
+#pragma unroll
+            for (int i = 0; i < 2; ++i) {
+              const S slope = Activate(p.activation, z[i]).slope;
+              inner[i] = row < rows && column + i < p.outputs && slope != 0 ? outer[i] * slope : 0;
+            }
+            ptx::StoreShared(place, Vector<T, 2>::From(inner));
           });
       __syncthreads();  // The tile holds g instead of dy.
     }
     if (p.x_grad) {
-      MultiplyTile<Product>(grad, rows, p.outputs, layout.weight.Get<T>(), p.inputs, p.input_blocks,
-                            [&](int row, int column, S first, S second) {
-                              StorePair(x_grad.At(row, column), first, second);
-                            });
+      run.template Multiply</*kBiased=*/false>(
+          grad, rows, p.outputs, run.Get(layout.weight), x_grad, p.inputs,
+          [&](ptx::SharedAddress place, int, int, const S* pair) {
+            ptx::StoreShared(place, Vector<T, 2>::From(pair));
+          });
     }
     if (p.weight_grad) weight_grad.Add(p, x, grad, rows);
-    if (p.bias_grad && bias_sharer < bias_sharers) {
-      S sum = 0;
-#pragma unroll 4
-      for (int row = bias_sharer; row < rows; row += bias_sharers)
-        sum += static_cast<S>(*grad.At(row, bias_column));
-      bias_grad += sum;
-    }
+    if (p.bias_grad) bias_grad.Add(p, grad, rows);
     __syncthreads();  // dx is written, and these tiles have been read.
     prefetch(done + 2 * p.tile_rows, odd);
-    if (p.x_grad) {
-      p.input_rows.Store(x_grad.data, run.Rows(p, static_cast<T*>(p.x_grad), p.inputs, done), rows);
-    }
+    if (p.x_grad) x_grad_rows.Store(x_grad, rows);
   }
 
   if (!p.partials) return;
-  S* const partial =
-      static_cast<S*>(p.partials) + (run.layer * p.runs + run.index) * (p.inputs + 1) * p.outputs;
   S* const exchange = reinterpret_cast<S*>(DynamicSharedMemory());
-  S* const bias_exchange = exchange + kWarps * 256;
   __syncthreads();  // The tiles, which the exchange lies over, have been read.
-  bias_exchange[threadIdx.x] = bias_grad;
-  __syncthreads();  // Every thread's share of db is written.
-  if (bias_sharer == 0) {
-    for (int other = 1; other < bias_sharers; ++other)
-      bias_grad += bias_exchange[other * p.outputs + bias_column];
-    partial[p.inputs * p.outputs + bias_column] = bias_grad;
-  }
-  if (p.weight_grad) weight_grad.Store(p, exchange, partial);
+  if (p.bias_grad)
+    bias_grad.Store(p, exchange + kThreads * 8,
+                    Share<T>(p, run.layer, run.index, p.inputs * p.outputs));
+  if (p.weight_grad) weight_grad.Store(p, exchange, Share<T>(p, run.layer, run.index, 0));
 }
 
-// Four lanes add the runs' shares of one element of dW or db.
+// `1 << lanes_log2` lanes add the runs' shares of one element of dW or db.
+struct AddRunsParams : NarrowParams {
+  int lanes_log2;
+  Divisor by_elements;
+};
+
 template <typename T>
-__global__ void __launch_bounds__(kThreads) AddRunsKernel(const __grid_constant__ NarrowParams p) {
-  using S = Sum<T>;
-  const int weights = p.inputs * p.outputs, size = weights + p.outputs;
-  const int64_t index = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / 4, layer = index / size;
-  const int element = index - layer * size;
+__global__ void __launch_bounds__(kThreads) AddRunsKernel(const __grid_constant__ AddRunsParams p) {
+  const int weights = p.inputs * p.outputs, lanes = 1 << p.lanes_log2,
+            lane = threadIdx.x & (lanes - 1);
+  const int64_t index = (int64_t{blockIdx.x} * kThreads + threadIdx.x) >> p.lanes_log2;
+  const int64_t layer = p.by_elements.DivideWide(index);
+  const int element = index - layer * p.by_elements.value();
   const bool wanted = layer < p.layers() && (element < weights ? p.weight_grad : p.bias_grad);
-  S sum = 0;
-#pragma unroll 4
-  for (int run = threadIdx.x % 4; wanted && run < p.runs; run += 4) {
-    sum += static_cast<const S*>(p.partials)[(layer * p.runs + run) * size + element];
+  Sum<T> sum = 0;
+  for (int first = lane; wanted && first < p.runs; first += 4 * lanes) {
+    Sum<T> shares[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      shares[i] = first + i * lanes < p.runs ? *Share<T>(p, layer, first + i * lanes, element) : 0;
+    sum += (shares[0] + shares[1]) + (shares[2] + shares[3]);
   }
-  sum = LaneSum(sum, 4);
-  if (!wanted || threadIdx.x % 4 != 0) return;
+  sum = LaneSum(sum, lanes);
+  if (!wanted || lane != 0) return;
   T* const destination = element < weights
                              ? static_cast<T*>(p.weight_grad) + layer * weights + element
                              : static_cast<T*>(p.bias_grad) + layer * p.outputs + element - weights;
@@ -209,15 +248,19 @@ __global__ void __launch_bounds__(kThreads) AddRunsKernel(const __grid_constant_
 cudaError_t LaunchNarrowBackward(const BatchFcArgs& args, cudaStream_t stream) {
   using namespace batch_fc;
   return DispatchProduct(args, [&]<typename Product>() {
+    using T = typename Product::T;
     const auto kernel = BackwardKernel<Product>;
-    const NarrowParams p = PlanNarrow<Product>(
-        args, kernel, /*blocks_per_multiprocessor=*/2, args.partials ? args.splits : INT_MAX,
-        [&](int rows) { return LayOut<Product>(args, rows); });
+    const NarrowParams p =
+        PlanNarrow<Product>(args, kernel, /*blocks_per_multiprocessor=*/2,
+                            args.partials ? args.splits + kSharesInResult<T> : INT_MAX,
+                            [&](int rows) { return LayOut<Product>(args, rows); });
     const cudaError_t error = Launch(kernel, p.grid(), stream, p);
-    if (error || !p.partials) return error;
-    const int64_t elements = p.layers() * (p.inputs + 1) * p.outputs;
-    return Launch(AddRunsKernel<typename Product::T>, {CeilDiv(4 * elements, kThreads), kThreads},
-                  stream, p);
+    if (error || !p.partials || p.runs == kSharesInResult<T>) return error;
+    const int elements = (p.inputs + 1) * p.outputs;
+    const int lanes_log2 = std::min<int>(std::bit_width((p.runs - 1u) / 4), 5);
+    return Launch(AddRunsKernel<T>,
+                  {CeilDiv(p.layers() * elements << lanes_log2, kThreads), kThreads}, stream,
+                  AddRunsParams{p, lanes_log2, Divisor(elements)});
   });
 }
 

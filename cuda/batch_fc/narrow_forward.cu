@@ -13,40 +13,35 @@ __global__ void __launch_bounds__(kThreads, sizeof(typename Product::T) < 8 ? 3 
     ForwardKernel(const __grid_constant__ NarrowParams p) {
   using T = typename Product::T;
   using S = Sum<T>;
-  const Tile<T> y = p.layout.y.Get<T>();
-  const S* const biases = p.layout.bias.Get<S>().data;
-  const Run run(p);
-  const auto prefetch = [&](int64_t done, bool odd) {
-    const T* const x = run.Rows(p, static_cast<const T*>(p.x), p.inputs, done);
-    if (done < run.rows) p.input_rows.Load(p.layout.x.Get<T>(odd).data, x, run.TileRows(p, done));
+  const Run<Product> run(p);
+  const Tile<T> y = run.Get(p.layout.y);
+  RowCursor<T> x_rows = run.Inputs(p.x), y_rows = run.Outputs(p.y);
+  const auto prefetch = [&](int done, bool odd) {
+    if (done < run.rows) x_rows.Load(run.Get(p.layout.x, odd), run.TileRows(done));
     ptx::CommitCopies();
   };
-  ClearSharedMemory(p.layout.bytes);
-  prefetch(0, false);
-  prefetch(p.tile_rows, true);
-  LoadParameters<T>(p, run.layer);
+#pragma unroll 1
+  for (int tile = 0; tile < 2; ++tile) prefetch(tile * p.tile_rows, tile);
+  run.LoadParameters();
 
   bool odd = false;
-  for (int64_t done = 0; done < run.rows; done += p.tile_rows, odd = !odd) {
-    const int rows = run.TileRows(p, done);
+  for (int done = 0; done < run.rows; done += p.tile_rows, odd = !odd) {
+    const int rows = run.TileRows(done);
     ptx::WaitForCopies<1>();
     __syncthreads();  // This tile of x has landed, and the last tile of y has been read.
     const auto multiply = [&](auto activate) {
-      MultiplyTile<Product>(
-          p.layout.x.Get<T>(odd), rows, p.inputs, p.layout.weight_transposed.Get<T>(), p.outputs,
-          p.output_blocks, [&](int row, int column, S first, S second) {
-            const auto bias = Vector<S, 2>::Load(biases + column);
-            StorePair(y.At(row, column), activate(first + bias[0]), activate(second + bias[1]));
-          });
+      run.template Multiply</*kBiased=*/true>(run.Get(p.layout.x, odd), rows, p.inputs,
+                                              run.Get(p.layout.weight_transposed), y, p.outputs,
+                                              [&](ptx::SharedAddress place, int, int, const S* z) {
+                                                const S pair[] = {activate(z[0]), activate(z[1])};
+                                                ptx::StoreShared(place, Vector<T, 2>::From(pair));
+                                              });
     };
-    if (p.activation == Activation::kNone) {
-      multiply([](S z) { return z; });
-    } else {
-      multiply([&](S z) { return Activate(p.activation, z).value; });
-    }
+    DispatchActivation(p.activation,
+                       [&](auto activate) { multiply([&](S z) { return activate(z).value; }); });
     __syncthreads();  // y is written, and this tile of x has been read.
     prefetch(done + 2 * p.tile_rows, odd);
-    p.output_rows.Store(y.data, run.Rows(p, static_cast<T*>(p.y), p.outputs, done), rows);
+    y_rows.Store(y, rows);
   }
 }
 

@@ -7,74 +7,91 @@
 namespace jax_ops::batch_fc {
 
 // A thread keeps its column and steps down the rows, so that a move costs two additions.
-class RowCopy {
- public:
+struct RowCopy {
+  int64_t stride, global_step;
+  int pitch, shared_step, rows_at_once;
+  int unit = 16;  // The widest access that the width and the alignment allow.
+  Divisor units_per_row;
+
   // Rows are `row_step` rows apart in each of the `arrays` that this will copy from or to.
   template <typename... Pointers>
   RowCopy(int threads, int row_bytes, int pitch_bytes, int64_t row_step, Pointers... arrays)
-      : stride_(row_bytes * row_step), pitch_(pitch_bytes) {
-    while (unit_ > 2 && (row_bytes % unit_ || !AreAligned(unit_, arrays...))) unit_ /= 2;
-    units_per_row_ = Divisor(row_bytes / unit_);
-    rows_at_once_ = threads / units_per_row_.value();
-    global_step_ = rows_at_once_ * stride_;
-    shared_step_ = rows_at_once_ * pitch_;
+      : stride(row_bytes * row_step), pitch(pitch_bytes) {
+    while (unit > 2 && (row_bytes % unit || !AreAligned(unit, arrays...))) unit /= 2;
+    units_per_row = Divisor(row_bytes / unit);
+    rows_at_once = threads / units_per_row.value();
+    global_step = rows_at_once * stride;
+    shared_step = rows_at_once * pitch;
+  }
+};
+
+// One thread's place in an array, which each Load or Store moves on by the rows that it took.
+template <typename T>
+class RowCursor {
+ public:
+  __device__ RowCursor(const RowCopy& copy, const void* array, int64_t first_element)
+      : copy_(copy) {
+    const auto [row, unit] = copy.units_per_row.DivMod(threadIdx.x);
+    // Opaque, or the compiler would work these out again for every tile. The few threads past the
+    // last whole row of units rest.
+    row_ = ptx::Opaque(row < copy.rows_at_once ? row : INT_MAX / 2);
+    offset_ = ptx::Opaque(row * copy.pitch + unit * copy.unit);
+    global_ = static_cast<char*>(const_cast<void*>(array)) + first_element * sizeof(T) +
+              row * copy.stride + unit * copy.unit;
   }
 
   // Starts to copy `rows` rows, and fills the tile with zeros up to a multiple of 16 rows.
-  template <typename T>
-  __device__ void Load(T* tile, const T* source, int rows) const {
-    ForEachUnit(tile, source, rows, [&]<int kBytes>(char* shared, char* global) {
+  __device__ void Load(Tile<T> tile, int rows) {
+    ForEachUnit(tile, rows, [&]<int kBytes>(ptx::SharedAddress shared, char* global) {
       if constexpr (kBytes == 2) {
-        *reinterpret_cast<uint16_t*>(shared) = *reinterpret_cast<const uint16_t*>(global);
+        ptx::StoreShared(shared, *reinterpret_cast<const uint16_t*>(global));
       } else {
-        ptx::CopyAsync<kBytes>(ptx::ToShared(shared), global);
+        ptx::CopyAsync<kBytes>(shared, global);
       }
     });
     if (rows % 16 == 0) return;
 #pragma unroll 1
-    for (int byte = rows * pitch_ + 16 * threadIdx.x; byte < RoundUp(rows, 16) * pitch_;
+    for (int byte = rows * tile.pitch + 16 * threadIdx.x; byte < RoundUp(rows, 16) * tile.pitch;
          byte += 16 * blockDim.x) {
-      Vector<float>{}.Store(reinterpret_cast<char*>(tile) + byte);
+      ptx::StoreShared(tile.address + byte, Vector<float>{});
     }
   }
 
-  template <typename T>
-  __device__ void Store(T* tile, T* destination, int rows) const {
-    ForEachUnit(tile, destination, rows, [&]<int kBytes>(char* shared, char* global) {
-      Vector<__half, kBytes / 2>::Load(shared).Store(global);
+  __device__ void Store(Tile<T> tile, int rows) {
+    ForEachUnit(tile, rows, [&]<int kBytes>(ptx::SharedAddress shared, char* global) {
+      ptx::LoadShared<Vector<__half, kBytes / 2>>(shared).Store(global);
     });
   }
 
  private:
-  template <typename T, typename Visit>
-  __device__ __forceinline__ void ForEachUnit(T* tile, const T* array, int rows,
-                                              Visit visit) const {
-    const auto [row, unit] = units_per_row_.DivMod(ptx::Opaque(threadIdx.x));
-    // The few threads past the last whole row of units rest.
-    int rows_left = row < rows_at_once_ ? rows - row : 0;
-    char* shared = reinterpret_cast<char*>(tile) + row * pitch_ + unit * unit_;
-    char* global = reinterpret_cast<char*>(const_cast<T*>(array)) + row * stride_ + unit * unit_;
+  template <typename Visit>
+  __device__ __forceinline__ void ForEachUnit(Tile<T> tile, int rows, Visit visit) {
+    int rows_left = rows - row_;
+    ptx::SharedAddress shared = tile.address + offset_;
+    char* global = global_;
+    global_ += static_cast<unsigned>(rows) * copy_.stride;
     const auto walk = [&]<int kBytes>() {
+      const auto step = [&] {
+        visit.template operator()<kBytes>(shared, global);
+        shared += copy_.shared_step, global += copy_.global_step;
+      };
 #pragma unroll 1
-      for (; rows_left > 0; rows_left -= 4 * rows_at_once_) {
-#pragma unroll
-        for (int i = 0; i < 4; ++i, shared += shared_step_, global += global_step_) {
-          if (i * rows_at_once_ < rows_left) visit.template operator()<kBytes>(shared, global);
-        }
-      }
+      for (; rows_left > 3 * copy_.rows_at_once; rows_left -= 4 * copy_.rows_at_once)
+        step(), step(), step(), step();
+#pragma unroll 1
+      for (; rows_left > 0; rows_left -= copy_.rows_at_once) step();
     };
-    if (unit_ == 16) return walk.template operator()<16>();
-    if (unit_ == 8) return walk.template operator()<8>();
+    if (copy_.unit == 16) return walk.template operator()<16>();
+    if (copy_.unit == 8) return walk.template operator()<8>();
     if constexpr (sizeof(T) <= 4) {
-      if (unit_ == 4) return walk.template operator()<4>();
+      if (copy_.unit == 4) return walk.template operator()<4>();
     }
     if constexpr (sizeof(T) == 2) walk.template operator()<2>();
   }
 
-  int64_t stride_, global_step_;
-  int pitch_, shared_step_, rows_at_once_;
-  int unit_ = 16;  // The widest access that the width and the alignment allow.
-  Divisor units_per_row_;
+  const RowCopy& copy_;
+  char* global_;
+  int row_, offset_;
 };
 
 }  // namespace jax_ops::batch_fc

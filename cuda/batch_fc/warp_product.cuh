@@ -11,26 +11,35 @@ namespace jax_ops::batch_fc {
 
 template <typename T>
 struct Tile {
-  T* data;
-  int pitch;
+  ptx::SharedAddress address;
+  int pitch;  // In bytes.
 
-  __device__ T* At(int row, int column) const { return data + row * pitch + column; }
+  __device__ ptx::SharedAddress At(int row, int column) const {
+    return address + row * pitch + column * static_cast<int>(sizeof(T));
+  }
+  __device__ Tile From(int row, int column) const { return {At(row, column), pitch}; }
 };
 
-// On the tensor cores, or with kExact in plain multiply-adds. A lane holds 8 sums, in pairs of
-// adjacent columns: sums[j][i] is row lane / 4 + 8 * (i / 2), column 8 * j + 2 * (lane % 4) + i
-// % 2.
+// On the tensor cores, or with kExact in plain multiply-adds. A lane holds 8 sums of a 16x16 block:
+// sums[j][i] is row lane / 4 + 8 * (i / 2), column 8 * j + 2 * (lane % 4) + i % 2.
 template <typename Element, bool kExact>
 struct WarpProduct {
   using T = Element;
   using S = Sum<T>;
   using Sums = S[2][4];
+  static constexpr bool kIsTf32 = sizeof(T) == 4 && !kExact;
   // The summed axis must be padded with zeros to a multiple of this.
   static constexpr int kStep = (kExact ? 16 : 32) / sizeof(T);
 
-  // An odd number of 16-byte pieces, which puts the same column of 8 rows in different banks.
+  // In bytes: an odd number of 16-byte pieces, which puts one column of 8 rows in different banks.
   __host__ __device__ static constexpr int Pitch(int width) {
-    return RoundUp(width, kStep) | kVectorSize<T>;
+    return (RoundUp(width, kStep) | kVectorSize<T>)*sizeof(T);
+  }
+
+  // The right operand of AddRowsByRows must have gone through this.
+  __device__ static T Round(T value) {
+    if constexpr (kIsTf32) value = BitCast<T>(ptx::RoundToTf32(value));
+    return value;
   }
 
   // Calls `visit(row, column, first, second)` for each of the lane's pairs.
@@ -46,82 +55,112 @@ struct WarpProduct {
     }
   }
 
-  // sums[m][n] += a[m][k] * b[n][k], for k below `depth`.
-  __device__ static void AddRowsByRows(Sums& sums, Tile<T> a, Tile<T> b, int depth) {
-    const int lane = LaneIndex();
-    if constexpr (kExact) {
-      for (int k = 0; k < depth; k += kStep) {
-        Vector<T> rows[2], columns[4];
-#pragma unroll
-        for (int i = 0; i < 2; ++i) rows[i] = Vector<T>::Load(a.At(lane / 4 + 8 * i, k));
+  // sums[block][m][n] += a[m][k] * b[n][k], for k below `depth`. The blocks of a are `block_bytes`
+  // apart.
+  template <int kBlocks>
+  __device__ static void AddRowsByRows(Sums (&sums)[kBlocks], Tile<T> a, int block_bytes, Tile<T> b,
+                                       int depth) {
+    const unsigned lane = LaneIndex();
+    ptx::SharedAddress left = kExact ? a.At(lane / 4, 0) : a.At(lane % 16, 0) + lane / 16 * 16;
+    ptx::SharedAddress right =
+        kExact ? b.At(lane % 4 * 2, 0) : b.At(lane % 8 + lane / 16 * 8, 0) + lane / 8 % 2 * 16;
+    const auto step = [&] {
+      if constexpr (kExact) {
+        Vector<T> columns[4];
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-          columns[i] = Vector<T>::Load(b.At(i / 2 * 8 + lane % 4 * 2 + i % 2, k));
+          columns[i] = ptx::LoadShared<Vector<T>>(right + (i / 2 * 8 + i % 2) * b.pitch);
 #pragma unroll
-        for (int e = 0; e < kStep; ++e) {
+        for (int row = 0; row < 2 * kBlocks; ++row) {
+          const auto values =
+              ptx::LoadShared<Vector<T>>(left + (row / 2 * block_bytes + row % 2 * 8 * a.pitch));
 #pragma unroll
-          for (int i = 0; i < 8; ++i)
-            sums[i / 4][i % 4] += rows[i % 4 / 2][e] * columns[i / 4 * 2 + i % 2][e];
+          for (int i = 0; i < 4 * kStep; ++i)
+            sums[row / 2][i % 4 / 2][row % 2 * 2 + i % 2] += values[i / 4] * columns[i % 4][i / 4];
+        }
+      } else {
+        uint32_t rows[4], columns[4];
+        ptx::LoadMatrices(columns, right);
+#pragma unroll
+        for (int block = 0; block < kBlocks; ++block) {
+          ptx::LoadMatrices(rows, left + block * block_bytes);
+          RoundAll(rows);
+          Multiply(sums[block], rows, columns);
         }
       }
-    } else {
-      const ptx::SharedAddress a_row = ptx::ToShared(a.At(lane % 16, 0)) + lane / 16 * 16;
-      const ptx::SharedAddress b_row =
-          ptx::ToShared(b.At(lane % 8 + lane / 16 * 8, 0)) + lane / 8 % 2 * 16;
-#pragma unroll 2
-      for (int k = 0; k < depth; k += kStep) {
-        uint32_t left[4], right[4];
-        ptx::LoadMatrices(left, a_row + k * sizeof(T));
-        ptx::LoadMatrices(right, b_row + k * sizeof(T));
-        Multiply(sums, left, right);
-      }
-    }
+      left += kStep * sizeof(T), right += kStep * sizeof(T);
+    };
+#pragma unroll 1
+    for (; !kExact && depth > kStep; depth -= 2 * kStep) step(), step();
+#pragma unroll 1
+    for (; depth > 0; depth -= kStep) step();
   }
 
-  // sums[m][n] += a[k][m] * b[k][n], for 16 values of k.
+  // sums[m][n] += a[k][m] * b[k][n], for 16 values of k. Exact sums are laid out as ForEachOuter
+  // says.
   __device__ static void AddColumnsByColumns(Sums& sums, Tile<T> a, Tile<T> b) {
-    const int lane = LaneIndex();
+    const unsigned lane = LaneIndex();
     if constexpr (kExact) {
-#pragma unroll 8
-      for (int k = 0; k < 16; ++k) {
-        const T rows[2] = {*a.At(k, lane / 4), *a.At(k, lane / 4 + 8)};
+      using Piece = Vector<T>;
+      ptx::SharedAddress left = a.At(0, lane / 4 * 2), right = b.At(0, lane % 4 * 4);
+#pragma unroll 4
+      for (int k = 0; k < 16; ++k, left += a.pitch, right += b.pitch) {
+        const auto rows = ptx::LoadShared<Vector<T, 2>>(left);
 #pragma unroll
-        for (int j = 0; j < 2; ++j) {
-          const auto columns = Vector<T, 2>::Load(b.At(k, 8 * j + lane % 4 * 2));
+        for (int first = 0; first < 4; first += kVectorSize<T>) {
+          const Piece columns = ptx::LoadShared<Piece>(right + first * sizeof(T));
 #pragma unroll
-          for (int i = 0; i < 4; ++i) sums[j][i] += rows[i / 2] * columns[i % 2];
+          for (int i = 0; i < 2 * kVectorSize<T>; ++i)
+            sums[i % 2][first + i / 2] += rows[i % 2] * columns[i / 2];
         }
       }
     } else if constexpr (sizeof(T) == 4) {
       // Any order of k will do, and this one has no bank conflicts.
+      const ptx::SharedAddress left = a.At(lane % 4 * 2, lane / 4),
+                               right = b.At(lane % 4 * 2, lane / 4);
 #pragma unroll
       for (int k = 0; k < 16; k += 8) {
-        uint32_t left[4], right[4];
+        uint32_t rows[4], columns[4];
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          left[i] = BitCast<uint32_t>(*a.At(k + lane % 4 * 2 + i / 2, lane / 4 + i % 2 * 8));
-          right[i] = BitCast<uint32_t>(*b.At(k + lane % 4 * 2 + i % 2, lane / 4 + i / 2 * 8));
+          rows[i] = ptx::LoadShared<uint32_t>(left + (k + i / 2) * a.pitch + i % 2 * 32);
+          columns[i] = ptx::LoadShared<uint32_t>(right + (k + i % 2) * b.pitch + i / 2 * 32);
         }
-        Multiply(sums, left, right);
+        RoundAll(rows), RoundAll(columns);
+        Multiply(sums, rows, columns);
       }
     } else {
-      uint32_t left[4], right[4];
-      ptx::LoadMatricesTransposed(left,
-                                  ptx::ToShared(a.At(lane % 8 + lane / 16 * 8, lane / 8 % 2 * 8)));
-      ptx::LoadMatricesTransposed(right, ptx::ToShared(b.At(lane % 16, lane / 16 * 8)));
-      Multiply(sums, left, right);
+      uint32_t rows[4], columns[4];
+      ptx::LoadMatricesTransposed(rows, a.At(lane % 8 + lane / 16 * 8, lane / 8 % 2 * 8));
+      ptx::LoadMatricesTransposed(columns, b.At(lane % 16, lane / 16 * 8));
+      Multiply(sums, rows, columns);
+    }
+  }
+
+  // Calls `visit(m, n, sum)` for each of the lane's sums from AddColumnsByColumns.
+  template <typename Visit>
+  __device__ static void ForEachOuter(const Sums& sums, Visit visit) {
+    const int group = LaneIndex() / 4, quad = LaneIndex() % 4;
+#pragma unroll
+    for (int j = 0; j < 2; ++j) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        visit(kExact ? 2 * group + j : group + i / 2 * 8,
+              kExact ? 4 * quad + i : 8 * j + 2 * quad + i % 2, sums[j][i]);
+      }
     }
   }
 
  private:
-  __device__ static void Multiply(Sums& sums, uint32_t (&left)[4], uint32_t (&right)[4]) {
-    if constexpr (sizeof(T) == 4) {
+  __device__ static void RoundAll(uint32_t (&fragments)[4]) {
+    if constexpr (kIsTf32) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        left[i] = ptx::RoundToTf32(BitCast<float>(left[i]));
-        right[i] = ptx::RoundToTf32(BitCast<float>(right[i]));
-      }
+      for (uint32_t& bits : fragments) bits = ptx::RoundToTf32(BitCast<float>(bits));
     }
+  }
+
+  __device__ static void Multiply(Sums& sums, const uint32_t (&left)[4],
+                                  const uint32_t (&right)[4]) {
     ptx::Mma<T>(sums[0], left, right[0], right[1]);
     ptx::Mma<T>(sums[1], left, right[2], right[3]);
   }

@@ -39,15 +39,16 @@ __device__ View<T> InstanceView(const BatchFcArgs& p, const void* array, int64_t
           p.RowStep() * width, 1};
 }
 
-template <typename T>
+template <typename Product, typename T>
 __device__ void LoadTile(Tile<T> tile, View<T> matrix, int64_t row0, int64_t rows, int64_t k0,
                          int64_t depth) {
   for (int index = threadIdx.x; index < kTile * kDepth; index += kThreads) {
     const bool along_k = matrix.column_stride == 1;  // Neighbouring threads follow memory.
     const int row = along_k ? index / kDepth : index % kTile,
               k = along_k ? index % kDepth : index / kTile;
-    *tile.At(row, k) =
-        row0 + row < rows && k0 + k < depth ? matrix(row0 + row, k0 + k) : static_cast<T>(0.f);
+    const bool exists = row0 + row < rows && k0 + k < depth;
+    ptx::StoreShared(tile.At(row, k),
+                     exists ? Product::Round(matrix(row0 + row, k0 + k)) : static_cast<T>(0.f));
   }
 }
 
@@ -56,8 +57,8 @@ __global__ void __launch_bounds__(kThreads, 1) ProductKernel(const __grid_consta
   using T = typename Product::T;
   using S = Sum<T>;
   constexpr int kPitch = Product::Pitch(kDepth);
-  const Tile<T> left_tile{reinterpret_cast<T*>(DynamicSharedMemory()), kPitch};
-  const Tile<T> right_tile{left_tile.At(kTile, 0), kPitch};
+  const Tile<T> left_tile{ptx::ToShared(DynamicSharedMemory()), kPitch};
+  const Tile<T> right_tile = left_tile.From(kTile, 0);
   const int64_t row_tiles = CeilDiv(p.rows, kTile), column_tiles = CeilDiv(p.columns, kTile);
   const int64_t column0 = blockIdx.x % column_tiles * kTile,
                 row0 = blockIdx.x / column_tiles % row_tiles * kTile;
@@ -80,16 +81,16 @@ __global__ void __launch_bounds__(kThreads, 1) ProductKernel(const __grid_consta
   const int warp_row = WarpIndex() / 2 * 16, warp_column = WarpIndex() % 2 * 16 * kBlocksPerWarp;
   typename Product::Sums totals[kBlocksPerWarp] = {};
   for (int64_t k0 = 0; k0 < p.depth; k0 += kDepth) {
-    LoadTile(left_tile, left, row0, p.rows, k0, p.depth);
-    LoadTile(right_tile, right, column0, p.columns, k0, p.depth);
+    LoadTile<Product>(left_tile, left, row0, p.rows, k0, p.depth);
+    LoadTile<Product>(right_tile, right, column0, p.columns, k0, p.depth);
     __syncthreads();  // The tiles are written.
 #pragma unroll
     for (int b = 0; b < kBlocksPerWarp; ++b) {
-      typename Product::Sums sums = {};  // Summing each tile apart keeps a long sum accurate.
-      Product::AddRowsByRows(sums, {left_tile.At(warp_row, 0), kPitch},
-                             {right_tile.At(warp_column + 16 * b, 0), kPitch}, kDepth);
+      typename Product::Sums sums[1] = {};  // Summing each tile apart keeps a long sum accurate.
+      Product::AddRowsByRows(sums, left_tile.From(warp_row, 0), 0,
+                             right_tile.From(warp_column + 16 * b, 0), kDepth);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) totals[b][i / 4][i % 4] += sums[i / 4][i % 4];
+      for (int i = 0; i < 8; ++i) totals[b][i / 4][i % 4] += sums[0][i / 4][i % 4];
     }
     __syncthreads();  // The tiles have been read.
   }
@@ -143,7 +144,7 @@ cudaError_t LaunchProduct(const BatchFcArgs& args, Goal goal, cudaStream_t strea
   if (goal == Goal::kWeightGrad) std::swap(p.rows, p.depth);
   return DispatchProduct(args, [&]<typename Product>() {
     const Grid grid{p.layers() * CeilDiv(p.rows, kTile) * CeilDiv(p.columns, kTile), kThreads,
-                    2 * kTile * Product::Pitch(kDepth) * sizeof(typename Product::T)};
+                    2 * kTile * Product::Pitch(kDepth)};
     return Launch(ProductKernel<Product>, grid, stream, p);
   });
 }

@@ -32,8 +32,12 @@ def compute(
         x,
         weight,
         precision="highest" if options.full_precision else "default",
-    ).astype(sum_type(x))
-    if bias is not None:
-        y += jnp.expand_dims(bias.astype(y.dtype), 1 - options.slot_axis)
+    )
     activation = ACTIVATIONS[options.activation]
+    # XLA fuses the bias into the product only if nothing widens in between.
+    y = y.astype(sum_type(x)) if activation else y
+    if bias is not None:
+        # Through the sum type, so that the bias's gradient is summed in it.
+        wide = jnp.expand_dims(bias.astype(sum_type(x)), 1 - options.slot_axis)
+        y += (wide + jnp.zeros_like(y, wide.dtype)).astype(y.dtype)
     return (getattr(jax.nn, activation)(y) if activation else y).astype(x.dtype)
