@@ -90,7 +90,7 @@ def _small_reference(
     floats = {name: operands.pop(name) for name in ("logits", "weights") if name in operands}
     value, pullback = jax.vjp(lambda x: reference.compute(options, x | operands), floats)
     seed = cotangent if means_grad is None else means_grad
-    gradients = {} if seed is None else pullback(seed)[0]
+    gradients = pullback(jnp.ones_like(value) if seed is None else seed)[0]
     return {"total": value, "means": value} | {f"{name}_grad": x for name, x in gradients.items()}
 
 
@@ -128,18 +128,33 @@ _stream_kernel = Kernel(
 )
 
 
-def _small_forward(options: Options, operands: Arrays, _: Wanted) -> tuple[jax.Array, Arrays]:
+def _gradient_types(wanted: Wanted) -> dict[str, Any]:
+    return {f"{name}_grad": x.dtype for name, x in wanted.items()}
+
+
+def _scales_unit_gradients(operands: Arrays) -> bool:
+    """Whether the forward takes the gradients too, and the backward only scales them.
+
+    For the usual cotangent of 1 that costs no launch at all. In 16 bits it would round twice.
+    """
+    logits = operands["logits"]
+    is_scalar = "weights" in operands and all(x.ndim == 1 for x in operands.values())
+    return is_scalar and logits.dtype == sum_type(logits)
+
+
+def _small_forward(options: Options, operands: Arrays, wanted: Wanted) -> tuple[jax.Array, Any]:
     name = "total" if "weights" in operands else "means"
-    return _small_kernel(options, operands, {name: sum_type(operands["logits"])})[name], operands
+    gradients = _gradient_types(wanted) if _scales_unit_gradients(operands) else {}
+    results = _small_kernel(options, operands, {name: sum_type(operands["logits"]), **gradients})
+    return results[name], (operands, {x: results.get(f"{x}_grad") for x in ("logits", "weights")})
 
 
-def _small_backward(
-    options: Options, saved: Arrays, cotangent: jax.Array, wanted: Wanted
-) -> Arrays:
-    operands = {**saved, "cotangent" if "weights" in saved else "means_grad": cotangent}
-    results = _small_kernel(
-        options, operands, {f"{name}_grad": x.dtype for name, x in wanted.items()}
-    )
+def _small_backward(options: Options, saved: Any, cotangent: jax.Array, wanted: Wanted) -> Arrays:
+    operands, unit_gradients = saved
+    if _scales_unit_gradients(operands):
+        return {name: cotangent * unit_gradients[name] for name in wanted}
+    operands = {**operands, "cotangent" if "weights" in operands else "means_grad": cotangent}
+    results = _small_kernel(options, operands, _gradient_types(wanted))
     return {name: results[f"{name}_grad"] for name in wanted}
 
 

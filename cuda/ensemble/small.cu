@@ -13,12 +13,11 @@
 namespace jax_ops {
 namespace {
 
-constexpr int kThreads = kMaxSmallModels, kWarps = kThreads / kWarpSize;
-
-template <typename T>
-__global__ void __launch_bounds__(kThreads, sizeof(T) < 8 ? 6 : 2)
+template <typename T, int kThreads>
+__global__ void __launch_bounds__(kThreads, (sizeof(T) < 8 ? 1024 : 512) / kThreads)
     SmallKernel(const __grid_constant__ SmallEnsembleArgs p) {
   using S = Sum<T>;
+  constexpr int kWarps = kThreads / kWarpSize;
   __shared__ int begins[kThreads], ends[kThreads];
   __shared__ S sums[kThreads], scales[kThreads];
   const int64_t element = blockIdx.x;
@@ -27,7 +26,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) < 8 ? 6 : 2)
   const bool has_model = model < p.models;
 
   // All loads start here, so that their latencies overlap.
-  for (int i = threadIdx.x * 32; i < size; i += kThreads * 32) ptx::PrefetchToL2(logits + i);
+  const T first_logit = model < size ? logits[model] : T{};
   const auto read = [&]<typename V>(const Shared& array, V absent) {
     return has_model && array.data ? array.At<V>(element, p.models)[model] : absent;
   };
@@ -36,11 +35,16 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) < 8 ? 6 : 2)
   const S given_weight = read(p.weights, S{0}), mean_grad = read({p.means_grad}, S{0});
   const S cotangent = p.cotangent.data ? *p.cotangent.At<S>(element) : 1;
 
-  if (!p.offsets.data) begin = BlockScan(min(length, size + 1)).before;
+  T* const kept = reinterpret_cast<T*>(DynamicSharedMemory());
+#pragma unroll 8
+  for (int i = kThreads + threadIdx.x; i < size; i += kThreads) kept[i] = logits[i];
+  if (model < size) kept[model] = first_logit;
+
+  if (!p.offsets.data) begin = BlockScan<kWarps>(min(length, size + 1)).before;
   const bool in_range = begin >= 0 && length <= size - begin;
   begins[model] = in_range ? begin : 0;
   ends[model] = in_range ? begin + length : 0;
-  __syncthreads();  // Every model's range is written.
+  __syncthreads();  // Every model's range is written, and every logit.
 
   S mean = 0;
   if (p.means || p.total || p.weights_grad) {
@@ -48,9 +52,9 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) < 8 ? 6 : 2)
       S sum = 0;
       for (int first = begins[m] + LaneIndex(); first < ends[m]; first += 8 * kWarpSize) {
         S part = 0;
-#pragma unroll 4
+#pragma unroll 1
         for (int i = first; i < min(first + 8 * kWarpSize, ends[m]); i += kWarpSize) {
-          part += Sigmoid<S>(static_cast<S>(logits[i])).value;
+          part += Sigmoid<S>::ValueOf(static_cast<S>(kept[i]));
         }
         sum += part;
       }
@@ -81,7 +85,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) < 8 ? 6 : 2)
   __syncthreads();  // Every model's scale is written.
   for (int first = WarpIndex() * kWarpSize; first < size; first += kThreads) {
     const int i = first + LaneIndex();
-    const S logit = i < size ? static_cast<S>(logits[i]) : 0;
+    const S logit = i < size ? static_cast<S>(kept[i]) : 0;
     S scale = 0;
     for (int m0 = 0; m0 < p.models; m0 += kWarpSize) {
       const int candidate = m0 + LaneIndex();
@@ -102,7 +106,11 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) < 8 ? 6 : 2)
 
 cudaError_t LaunchSmallEnsemble(const SmallEnsembleArgs& args, cudaStream_t stream) {
   return DispatchFloat(args.type, [&]<typename T>() {
-    return Launch(SmallKernel<T>, {args.batch, kThreads}, stream, args);
+    // With a warp to each, many tiny ensembles all run at once.
+    const bool is_tiny = args.models <= kWarpSize && args.length <= 1024 && args.batch >= 1024;
+    return Launch(is_tiny ? SmallKernel<T, kWarpSize> : SmallKernel<T, kMaxSmallModels>,
+                  {args.batch, is_tiny ? kWarpSize : kMaxSmallModels, args.length * sizeof(T)},
+                  stream, args);
   });
 }
 

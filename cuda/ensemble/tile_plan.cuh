@@ -4,6 +4,7 @@
 // group and looks up the tiles that start there.
 #pragma once
 
+#include "common/divmod.cuh"
 #include "common/launch.cuh"
 #include "common/math.cuh"
 #include "common/reduce.cuh"
@@ -22,12 +23,12 @@ struct Params : StreamEnsembleArgs {
   int group_size;
   int helpers;  // Blocks that share a group's tiles, which matters when there are few groups.
   bool aligned;
-  int64_t lookahead;  // In logits.
+  Divisor by_tiles;  // That hold logits.
 
   // Positions count from the 16-byte boundary at or before a batch element's first logit.
   template <typename T>
   __device__ int Skew(int64_t element) const {
-    return element * length % kVectorSize<T>;
+    return static_cast<unsigned>(element) * static_cast<unsigned>(length) % kVectorSize<T>;
   }
 
   __device__ int LengthOf(int64_t element, int model) const {
@@ -61,7 +62,10 @@ __global__ void __launch_bounds__(kThreads) GroupLengthsKernel(const __grid_cons
 template <typename T>
 __global__ void __launch_bounds__(kThreads) TileStartsKernel(const __grid_constant__ Params p) {
   using S = Sum<T>;
-  __shared__ int64_t bounds[kModelsAtOnce + 1];
+  __shared__ int64_t bounds[kModelsAtOnce + 1 + kThreads];
+  const auto bound = [&](int i) -> int64_t& {
+    return bounds[i + i / kModelsPerThread];
+  };  // Spreads the banks.
   const int helper = blockIdx.x % p.helpers, group = blockIdx.x / p.helpers % p.groups;
   const int64_t element = blockIdx.x / p.helpers / p.groups;
   if (p.IsDone<S>(element)) return;
@@ -72,25 +76,34 @@ __global__ void __launch_bounds__(kThreads) TileStartsKernel(const __grid_consta
   };
   const int rank = helper * kThreads + threadIdx.x, ranks = p.helpers * kThreads;
 
+  const int mine = threadIdx.x * kModelsPerThread;
+  int lengths[kModelsPerThread];
+  const auto load_lengths = [&](int done) {
+#pragma unroll
+    for (int i = 0; i < kModelsPerThread; ++i)
+      lengths[i] = p.LengthOf(element, group * p.group_size + done + mine + i);
+  };
+  load_lengths(0);
   int64_t position = 0;
+#pragma unroll 4
   for (int g = threadIdx.x; g < group; g += kThreads)
     position += p.group_lengths[element * p.groups + g];
   position = skew + (group > 0 ? BlockSum(position) : 0);
 
   for (int done = 0; done < p.group_size; done += kModelsAtOnce) {
-    const int first_model = group * p.group_size + done, mine = threadIdx.x * kModelsPerThread;
-    int lengths[kModelsPerThread];
+    const int first_model = group * p.group_size + done;
+    if (done > 0) load_lengths(done);
     int64_t sum = 0;
 #pragma unroll
-    for (int i = 0; i < kModelsPerThread; ++i)
-      sum += lengths[i] = p.LengthOf(element, first_model + mine + i);
-    const Scan<int64_t> scan = BlockScan(sum);  // Its barriers also protect the last bounds.
+    for (const int length : lengths) sum += length;
+    const Scan<int64_t> scan =
+        BlockScan<kThreads / kWarpSize>(sum);  // Its barriers also protect the last bounds.
     int64_t end = position + scan.before;
-    if (threadIdx.x == 0) bounds[0] = position;
+    if (threadIdx.x == 0) bound(0) = position;
 #pragma unroll
     for (int i = 0; i < kModelsPerThread; ++i) {
       const int model = first_model + mine + i;
-      bounds[mine + i + 1] = end += lengths[i];
+      bound(mine + i + 1) = end += lengths[i];
       if (p.means && helper == 0 && model < p.models &&
           (lengths[i] == 0 || end > skew + p.length)) {
         static_cast<S*>(p.means)[element * p.models + model] = lengths[i] == 0 ? 0 : kNaN<S>;
@@ -103,8 +116,8 @@ __global__ void __launch_bounds__(kThreads) TileStartsKernel(const __grid_consta
       const int64_t first_logit = max(tile * kTileSize<T>, int64_t{skew});
       int i = 0;
       for (int step = kModelsAtOnce / 2; step > 0; step /= 2)
-        i += bounds[i + step] <= first_logit ? step : 0;
-      starts[tile] = {bounds[i], first_model + i, static_cast<int32_t>(bounds[i + 1] - bounds[i])};
+        i += bound(i + step) <= first_logit ? step : 0;
+      starts[tile] = {bound(i), first_model + i, static_cast<int32_t>(bound(i + 1) - bound(i))};
     }
     position += scan.total;
   }
