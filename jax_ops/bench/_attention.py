@@ -62,6 +62,13 @@ def attention(form: str = "plain", **shape: Any) -> Case:
             peers=peers,
             torch_peers={},
         )
+    if form == "capped":
+        capped = {
+            name: functools.partial(function, logits_soft_cap=50.0)
+            for name, function in {**case.peers, "ours": case.ours}.items()
+            if name not in ("cuDNN", "FA3")
+        }
+        return dataclasses.replace(case, ours=capped.pop("ours"), peers=capped, torch_peers={})
     if form == "sinks-documents":
         ids = np.cumsum(np.random.default_rng(0).random((batch, tokens)) < 1 / 1000, axis=1)
 
@@ -74,6 +81,7 @@ def attention(form: str = "plain", **shape: Any) -> Case:
             differentiated=4,
             ours=with_options,
             peers={"XLA": functools.partial(with_options, implementation="xla")},
+            flops=(0, 0),  # The documents leave out pairs, so only the bytes are a floor.
             torch_peers={},
         )
 
@@ -105,7 +113,7 @@ def _cudnn(left: int, right: int, *qkv: jax.Array) -> jax.Array:
     )
 
 
-def _tokamax(left: int, right: int, *qkv: jax.Array) -> jax.Array:
+def _tokamax(left: int, right: int, *qkv: jax.Array, **options: Any) -> jax.Array:
     # It imports xprof for a profiler of its own, which is not used here.
     for module in ("xprof", "xprof.cli", "xprof.cli.tools"):
         sys.modules.setdefault(module, mock.MagicMock())
@@ -114,7 +122,11 @@ def _tokamax(left: int, right: int, *qkv: jax.Array) -> jax.Array:
 
     flags.FLAGS.mark_as_parsed()  # Or it would parse our command line.
     return tokamax.dot_product_attention(
-        *qkv, is_causal=right == 0, local_window_size=(left, right), implementation="mosaic"
+        *qkv,
+        is_causal=right == 0,
+        local_window_size=(left, right),
+        implementation="mosaic",
+        **options,
     )
 
 

@@ -83,12 +83,15 @@ def batch_fc(
     bias = normal(2, (slots, out_dim), dtype)
     ours = functools.partial(jax_ops.batch_fc, precision=precision, **options)
     y = jax.eval_shape(ours, x, weight, bias)
+    peers: dict[str, Function] = {"XLA": functools.partial(ours, implementation="xla")}
+    if x.dtype.itemsize == 2 and not options:
+        peers["XLA plain"] = lambda x, w, b: jnp.einsum("sni,sio->sno", x, w) + b[:, None]
     flops = 2 * slots * instances * in_dim * out_dim
     return Case(
         (x, weight, bias),
         3,
         ours,
-        {"XLA": functools.partial(ours, implementation="xla")},
+        peers,
         (size_of(x, weight, y), 3 * size_of(x, weight) + 2 * size_of(y)),
         (flops, 3 * flops),
         arithmetic_of(dtype, precision),

@@ -6,7 +6,7 @@ import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from jax_ops.bench import _attention, _ensemble, _layers, _losses
+from jax_ops.bench import _attention, _ensemble, _layers, _losses, _sweeps
 from jax_ops.bench._case import Case
 
 _FAMILIES: dict[str, Callable[..., Case]] = {
@@ -18,6 +18,7 @@ _FAMILIES: dict[str, Callable[..., Case]] = {
     "batch_fc": _layers.batch_fc,
     "ensemble_reduce": _ensemble.ensemble_reduce,
 }
+_SWEEP = "-sweep"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,23 +28,33 @@ class Workload:
     targets: Sequence[float | None] = (None, None)
 
     def build(self) -> Case:
-        return _FAMILIES[self.name.split("/")[0]](**self.parameters)
+        family = self.name.split("/")[0]
+        case = _FAMILIES[family.removesuffix(_SWEEP)](**self.parameters)
+        # PyTorch compiles for far longer than the rest of a sweep takes.
+        return dataclasses.replace(case, torch_peers={}) if family.endswith(_SWEEP) else case
 
 
 def select(names: Sequence[str]) -> list[Workload]:
-    """The workloads with these names, or in these families; all of them for no names."""
+    """The workloads with these names, or in these families; for no names, all but the sweeps."""
     text = importlib.resources.files("jax_ops.bench").joinpath("workloads.toml").read_text()
     workloads = []
     for family, rows in tomllib.loads(text).items():
         for name, row in rows.items():
             targets = row.pop("target", (None, None))
             workloads.append(Workload(f"{family}/{name}", row, targets))
+    if not names:
+        return workloads
+    known = ", ".join([*(w.name for w in workloads), *(f + _SWEEP for f in _sweeps.SWEEPS)])
+    workloads += [
+        Workload(f"{family}{_SWEEP}/{name}", row, (_sweeps.TARGET,) * 2)
+        for family, points in _sweeps.SWEEPS.items()
+        for name, row in points()
+    ]
 
     def matches(workload: Workload, name: str) -> bool:
         return name in (workload.name, *workload.name.split("/"))
 
     for name in names:
         if not any(matches(workload, name) for workload in workloads):
-            known = ", ".join(workload.name for workload in workloads)
             raise ValueError(f"No workload or family is named {name!r}. The workloads are: {known}")
-    return [w for w in workloads if not names or any(matches(w, name) for name in names)]
+    return [w for w in workloads if any(matches(w, name) for name in names)]
