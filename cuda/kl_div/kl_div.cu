@@ -27,6 +27,11 @@ template <typename X, typename T>
 constexpr int kTileSize = kThreads * kLoadsInFlight * kWidth<X, T>;
 template <typename X, typename T>
 constexpr int kBlocksPerMultiprocessor = sizeof(X) == sizeof(T) && sizeof(X) < 8 ? 4 : 2;
+// Eight terms to a vector, each with its own row's scale, take more registers.
+template <typename X, typename T, bool kLogTarget>
+constexpr int kShortRowBlocks = sizeof(X) + sizeof(T) > 4 ? kBlocksPerMultiprocessor<X, T>
+                                : kLogTarget              ? 2
+                                                          : 3;
 
 struct Params : KlDivArgs {
   int64_t tiles;
@@ -131,8 +136,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<X, T>)
 }
 
 template <typename X, typename T, bool kLogTarget>
-__global__ void __launch_bounds__(kThreads,
-                                  kBlocksPerMultiprocessor<X, T> - (sizeof(X) + sizeof(T) == 4))
+__global__ void __launch_bounds__(kThreads, kShortRowBlocks<X, T, kLogTarget>)
     ShortRowsKernel(const __grid_constant__ Params p) {
   using S = Sum<X>;
   S* const terms = reinterpret_cast<S*>(DynamicSharedMemory());
