@@ -42,7 +42,7 @@ struct ForwardPass : ColumnSlices<WarpMma, WarpMma::kExact ? 128 : 256> {
     params.logits.Transform<Mma::kExact>(s);
     chunk.Hide(params.problem, mask, s);
     float shrink[2];
-    if (softmax.Update(s, params.logits, shrink)) out.Scale(shrink);
+    if (softmax.Update<Mma::kExact>(s, params.logits, shrink)) out.Scale(shrink);
 #pragma unroll
     for (int g = 0; g < kGroups; ++g) {
       out.Add(s[g], this->Columns(chunk.ring + chunk.slots[g] + Slot<Mma>::kSecondArray));

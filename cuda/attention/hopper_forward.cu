@@ -52,7 +52,7 @@ struct ForwardPass {
       work.params.logits.template Transform<false>(s);
       work.Hide(tile, s);
       work.Free(tile, kKeys);
-      shrinks = softmax.Update(s, work.params.logits, shrink, is_first);
+      shrinks = softmax.Update<false>(s, work.params.logits, shrink, is_first);
     };
     const auto start_adding = [&](const Tile& tile, const typename Mma::Weights& weights) {
       if (shrinks) out.Scale(shrink);

@@ -53,10 +53,11 @@ struct OnlineSoftmax {
   }
 
   // Turns masked scores into weights. Returns whether each row's earlier weights must `shrink`.
-  template <int kGroups>
+  // kExact allows no slack, which would cost the log-sum-exp a rounding step.
+  template <bool kExact, int kGroups>
   __device__ bool Update(Scores (&s)[kGroups], const Logits& logits, float (&shrink)[2],
                          bool is_first = false) {
-    const bool moves = is_first || __any_sync(kAllLanes, MayOutgrow(s, logits));
+    const bool moves = kExact || is_first || __any_sync(kAllLanes, MayOutgrow(s, logits));
     if (moves) {
       float largest[2] = {-kInfinity<float>, -kInfinity<float>};
       ForEachScore<kGroups>(
@@ -65,7 +66,7 @@ struct OnlineSoftmax {
       for (int half = 0; half < 2; ++half) {
         // Each row decides alone, so that its bits do not depend on keys that only others see.
         const float top = LaneMax(largest[half], 4) * logits.factor;
-        const bool outgrows = top > maximum[half] + kSlack;
+        const bool outgrows = top > maximum[half] + (kExact ? 0 : kSlack);
         shrink[half] = outgrows ? Exp2(maximum[half] - top) : 1;
         maximum[half] = outgrows ? top : maximum[half];
         sum[half] *= shrink[half];
