@@ -40,7 +40,12 @@ def _linear_distillation(*operands, **kw):
 
 
 def _ensemble(lengths, **options):
-    return lambda x, w, **kw: jax_ops.ensemble_reduce(x, np.array(lengths), w, **options, **kw)
+    # The ramp sets the means apart. A normalised weight's gradient is a difference between them,
+    # and for equal means float32 leaves too little of it to compare.
+    ramp = np.linspace(-3, 3, 7, dtype=np.float32)
+    return lambda x, w, **kw: jax_ops.ensemble_reduce(
+        x + ramp, np.array(lengths), w, **options, **kw
+    )
 
 
 OPERATORS = {
