@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import emulator
+import jax
 import pytest
 from harness import HAS_GPU
 
@@ -13,6 +14,7 @@ import jax_ops
 from jax_ops._demo import run as demo
 from jax_ops.bench import _measure, _report, _timing, _workloads
 from jax_ops.bench.__main__ import main as bench
+from jax_ops.bench._case import Case
 
 SMALL_WORKLOADS = {
     "attention": {
@@ -93,6 +95,16 @@ def test_the_benchmark_does_not_time_a_wrong_result(no_timer, monkeypatch):
     row = next(_measure.measure(workload))
     assert "jax_ops" not in row.times
     assert "differs from XLA" in row.skipped["jax_ops"]
+
+
+def test_the_benchmark_goes_on_when_a_peer_fails_as_it_runs(no_timer):
+    def fails(x):
+        return jax.pure_callback(lambda _: 1 / 0, x, x)
+
+    case = Case([jax.numpy.ones(3)], 0, abs, {"XLA": fails, "other": abs}, (1, 1))
+    row = _measure.Row("any", "forward", 1, None)
+    _measure._fill(row, case)
+    assert (list(row.skipped), list(row.times)) == (["XLA"], ["other", "jax_ops"])
 
 
 def test_the_benchmark_selects_by_family_or_name(capsys):

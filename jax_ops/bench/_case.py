@@ -21,7 +21,7 @@ class Case:
     """How many leading operands train differentiates. With 0 there is no train."""
     ours: Function
     peers: Mapping[str, Function]
-    """The first is plain XLA, which every other result is checked against."""
+    """The first is plain XLA. Every result is checked against the first that runs."""
     bytes_moved: tuple[float, float]
     """What no implementation can avoid, for the forward and for train."""
     flops: tuple[float, float] = (0, 0)

@@ -15,7 +15,7 @@ from jax_ops.bench._workloads import Workload
 
 MODES = ("forward", "train")
 OURS = "jax_ops"
-# Relative to the norm of XLA's answer. This catches a wrong function; the tests judge accuracy.
+# Relative to the answer's norm. This catches a wrong function; the tests judge accuracy.
 _TOLERANCE = 0.03
 
 
@@ -84,13 +84,14 @@ def _fill(row: Row, case: Case) -> None:
     for name, make in case.torch_peers.items():
         candidates[name] = functools.partial(_TorchCall, make, case, row.mode, arguments)
 
-    expected = None
+    expected: tuple[str, list[jax.Array]] | None = None
     for name, prepare in candidates.items():
         try:
             call = prepare()
-            results = call(*arguments)
-            expected = results if expected is None else expected
-            _check(results, expected)
+            # Waits, so that a peer that runs out of memory fails here and not in the later checks.
+            results = jax.block_until_ready(call(*arguments))
+            expected = expected or (name, results)
+            _check(results, *expected)
             del results
             row.times[name] = _timing.microseconds(call, *arguments)
             if isinstance(call, jax.stages.Compiled):
@@ -113,12 +114,14 @@ def _relative_error(actual: jax.Array, expected: jax.Array) -> jax.Array:
     return jnp.sqrt(jnp.square(actual - expected).sum() / jnp.square(expected).sum())
 
 
-def _check(results: list[Any], expected: list[jax.Array]) -> None:
+def _check(results: list[Any], source: str, expected: list[jax.Array]) -> None:
     for index, (got, want) in enumerate(zip(results, expected, strict=True)):
         got = got if isinstance(got, jax.Array) else jnp.from_dlpack(got.detach().contiguous())
         error = float(_relative_error(got, want))
         if not error <= _TOLERANCE:
-            raise ArithmeticError(f"output {index} differs from XLA's by {error:.2g} of its norm")
+            raise ArithmeticError(
+                f"output {index} differs from {source}'s by {error:.2g} of its norm"
+            )
 
 
 class _TorchCall:
