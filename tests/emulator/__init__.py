@@ -1,6 +1,7 @@
 """Builds and loads the CPU emulator, which runs the real portable kernels without a GPU."""
 
 import ctypes
+import fcntl
 import subprocess
 from pathlib import Path
 
@@ -23,14 +24,17 @@ def run_tool(*command, **options):
 
 def build():
     """Brings LIBRARY up to date with the sources."""
-    run_tool(
-        Path(cmake.CMAKE_BIN_DIR) / "cmake",
-        *("-S", Path(__file__).parent, "-B", BUILD_DIR, "-G", "Ninja"),
-        f"-DCMAKE_MAKE_PROGRAM={NINJA}",
-        f"-DKERNEL_DIR={ROOT / 'cuda'}",
-        f"-DXLA_FFI_INCLUDE_DIR={jax.ffi.include_dir()}",
-    )
-    run_tool(NINJA, "-C", BUILD_DIR)
+    BUILD_DIR.mkdir(parents=True, exist_ok=True)
+    with open(BUILD_DIR / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Several test workers may ask at once.
+        run_tool(
+            Path(cmake.CMAKE_BIN_DIR) / "cmake",
+            *("-S", Path(__file__).parent, "-B", BUILD_DIR, "-G", "Ninja"),
+            f"-DCMAKE_MAKE_PROGRAM={NINJA}",
+            f"-DKERNEL_DIR={ROOT / 'cuda'}",
+            f"-DXLA_FFI_INCLUDE_DIR={jax.ffi.include_dir()}",
+        )
+        run_tool(NINJA, "-C", BUILD_DIR)
 
 
 class Emulator:
