@@ -82,7 +82,9 @@ def _sizes(values):
     )
 
 
-def assert_accurate(operator, oracle, operands, cotangent, *, tf32=False, conditioning=1):
+def assert_accurate(
+    operator, oracle, operands, cotangent, *, tf32=False, conditioning=1, device=CPU
+):
     """Checks `operator(*operands, implementation=...)` and its gradients by the accuracy rule.
 
     `oracle(*operands, cotangent)` gives the results and then the gradients, in NumPy and with more
@@ -91,6 +93,7 @@ def assert_accurate(operator, oracle, operands, cotangent, *, tf32=False, condit
     itself must be within 32 steps, times the `conditioning` of a problem that cancels.
 
     With `tf32` the reference runs in float16, which has TF32's digits; XLA on a CPU has no TF32.
+    It runs on `device`.
     """
     wide = np.longdouble if any(x.dtype == np.float64 for x in operands) else np.float64
     with np.errstate(all="ignore"):
@@ -101,7 +104,7 @@ def assert_accurate(operator, oracle, operands, cotangent, *, tf32=False, condit
 
     with precision_of(*operands):
         reference = jax.jit(with_gradients(functools.partial(operator, implementation="xla")))
-        yardsticks = exact = reference(*jax.device_put((operands, cotangent), CPU))
+        yardsticks = exact = reference(*jax.device_put((operands, cotangent), device))
         if tf32:
             yardsticks = reference(
                 *jax.device_put(([x.astype(np.float16) for x in operands], cotangent), CPU)

@@ -48,8 +48,9 @@ def check(rows, chunk_size, dtype="float32", reduction="none", **options):
     def mapped_oracle(*arrays):
         return [np.stack(outputs) for outputs in zip(*map(oracle, *arrays), strict=True)]
 
+    # Both implementations take their products from XLA, whose rounding differs by device.
     with jax.default_matmul_precision("highest"):
-        assert_accurate(mapped, mapped_oracle, operands, cotangent)
+        assert_accurate(mapped, mapped_oracle, operands, cotangent, device=jax.devices()[0])
 
 
 @pytest.mark.parametrize("chunk_size", [None, 1, 16, 20, 59])
