@@ -1,6 +1,7 @@
 """KL divergence of log-probabilities from target probabilities."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -92,7 +93,9 @@ def _forward(options: Options, operands: Arrays, wanted: Wanted) -> tuple[jax.Ar
     # A scalar loss nearly always has the cotangent 1, so write its gradients now, while the
     # operands are on chip. The backward kernel then finds nothing to do.
     results = _kernel(options, operands, {"sums": sum_type(x), **_gradient_types(wanted)}, p=parts)
-    loss = results["sums"].sum() * options.grad_scale
+    sums, scale = results["sums"], options.grad_scale
+    # Scaling first saves XLA a launch, and with a power of two it rounds nothing.
+    loss = (sums * scale).sum() if math.frexp(scale)[0] == 0.5 else sums.sum() * scale
     return loss, {**operands, **{f"unit_{name}": results.get(name) for name in _GRADIENTS.values()}}
 
 
