@@ -11,6 +11,7 @@ import emulator  # noqa: E402
 import harness  # noqa: E402
 import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
+from operator_table import OPERATORS  # noqa: E402
 
 settings.register_profile(
     "seeded",
@@ -49,3 +50,17 @@ def _free_compiled_programs():
 def implementation(request):
     """ "cuda" either runs a kernel, on the GPU or the emulator, or raises: it cannot fall back."""
     return request.param
+
+
+@pytest.fixture
+def quick_compiles():
+    """For tests of many tiny programs, which on a CPU spend most of their time in LLVM."""
+    jax.config.update("jax_disable_most_optimizations", not harness.HAS_GPU)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture(params=OPERATORS)
+def operator(request, quick_compiles):
+    with jax.default_matmul_precision("highest"):
+        yield OPERATORS[request.param]

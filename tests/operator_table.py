@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from harness import random
@@ -53,6 +54,17 @@ OPERATORS = {
         _attention, [(8, 6, 2, 4), (8, 6, 1, 4), (8, 6, 1, 4), (2,)], [0, 0, 0, None]
     ),
     "attention-by-heads": Operator(_attention, [(6, 16, 4), (6, 8, 4), (6, 8, 4)], [1, 1, 1]),
+    "attention-by-heads-with-documents": Operator(
+        functools.partial(
+            jax_ops.sliding_window_attention,
+            window=(300, 0),
+            segment_ids=np.array([[0, 0, 0, 1, 1, -1], [0, 1, 1, 1, 1, 1]]),
+            query_offset=np.array([0, 1]),
+            precision="highest",
+        ),
+        [(2, 6, 4, 4)] * 3,
+        [2, 2, 2],
+    ),
     "packed-attention": Operator(
         functools.partial(jax_ops.packed_sliding_window_attention, precision="highest"),
         [(5, 3, 8, 4)],
@@ -91,3 +103,20 @@ OPERATORS = {
         lambda x, **kw: jax_ops.segment_sigmoid_mean(x, [3, 4], **kw), [(8, 7)], [0]
     ),
 }
+
+
+def assert_trees_close(actual, expected):
+    for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert got.shape == want.shape
+        np.testing.assert_allclose(
+            got, want, rtol=0, atol=2e-5 * np.abs(want).max(), equal_nan=False
+        )
+
+
+def scalar(function):
+    """A loss with a different cotangent for each element, and a second derivative."""
+    return lambda *operands: jnp.sin(function(*operands)).sum()
+
+
+def train(function):
+    return lambda *operands: jax.value_and_grad(lambda x: scalar(function)(*x))(operands)

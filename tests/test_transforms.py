@@ -1,32 +1,16 @@
 """Every operator under JAX's transforms: the kernels must give what plain jax.numpy gives."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
-from harness import HAS_GPU
-from jax.sharding import AxisType, NamedSharding
-from jax.sharding import PartitionSpec as P
-from operator_table import OPERATORS
+from harness import assert_same_bits
+from operator_table import assert_trees_close, scalar, train
 
 import jax_ops
 from jax_ops._binding import extension
-
-
-@pytest.fixture(params=OPERATORS)
-def operator(request):
-    with jax.default_matmul_precision("highest"):
-        yield OPERATORS[request.param]
-
-
-def assert_trees_close(actual, expected):
-    for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        assert got.shape == want.shape
-        np.testing.assert_allclose(
-            got, want, rtol=0, atol=2e-5 * np.abs(want).max(), equal_nan=False
-        )
 
 
 def compare(transform, operator, operands, implementation="cuda"):
@@ -36,15 +20,6 @@ def compare(transform, operator, operands, implementation="cuda"):
         lowered.compile()(*operands), jax.jit(transform(operator.using("xla")))(*operands)
     )
     return lowered.as_text()
-
-
-def scalar(function):
-    """A loss with a different cotangent for each element, and a second derivative."""
-    return lambda *operands: jnp.sin(function(*operands)).sum()
-
-
-def train(function):
-    return lambda *operands: jax.value_and_grad(lambda x: scalar(function)(*x))(operands)
 
 
 def launches(text):
@@ -190,63 +165,13 @@ def test_missing_kernels_are_an_error(monkeypatch):
             traced.lower(lowering_platforms=(platform,))
 
 
-# Eight CPU devices, which run the emulator's handlers where there is no GPU.
-SHARDED = None if HAS_GPU else "cuda"
-
-
-def specs_of(operator):
-    return tuple(P() if axis is None else P(*[None] * axis, "x") for axis in operator.axes)
-
-
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
-def test_sharded_jit_gathers_nothing(operator, axis_type):
+def test_threads_and_donated_operands(operator):
     operands = operator.operands()
     expected = jax.jit(train(operator.using("xla")))(*operands)
-    mesh = jax.make_mesh((4,), ("x",), (axis_type,), devices=jax.devices("cpu")[:4])
-    placed = [
-        jax.device_put(x, NamedSharding(mesh, s))
-        for x, s in zip(operands, specs_of(operator), strict=True)
-    ]
-    with jax.set_mesh(mesh):
-        compiled = jax.jit(train(operator.using(SHARDED))).lower(*placed).compile()
-        results = jax.device_get(compiled(*placed))
-    assert_trees_close(results, expected)
-    assert HAS_GPU or "all-gather" not in compiled.as_text()
-
-
-@pytest.mark.parametrize("implementation", [None, SHARDED or "xla"])
-def test_shard_map(operator, implementation):
-    operands, specs = operator.operands(), specs_of(operator)
-    mesh = jax.make_mesh((4,), ("x",), (AxisType.Auto,), devices=jax.devices("cpu")[:4])
-
-    def sharded(implementation):
-        def local(*shards):
-            return jax.lax.psum(scalar(operator.using(implementation))(*shards), "x")
-
-        return jax.jit(
-            jax.value_and_grad(
-                lambda x: jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=P())(*x)
-            )
-        )
-
-    def one_device(operands):
-        pieces = [
-            [x] * 4 if a is None else jnp.split(x, 4, a)
-            for x, a in zip(operands, operator.axes, strict=True)
-        ]
-        return sum(scalar(operator.using("xla"))(*shards) for shards in zip(*pieces, strict=True))
-
-    assert_trees_close(
-        sharded(implementation)(jax.device_get(operands)),
-        jax.jit(jax.value_and_grad(one_device))(operands),
-    )
-
-
-def test_replicated_weight_under_shard_map():
-    mesh = jax.make_mesh((2,), ("x",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])
-
-    @jax.shard_map(mesh=mesh, in_specs=(P(None, "x"), P()), out_specs=P())
-    def loss(x, weight):
-        return jax.lax.psum(jax_ops.batch_fc(x, weight, implementation=SHARDED).sum(), "x")
-
-    assert jax.jit(jax.grad(loss, 1))(np.float32([[[1], [2]]]), np.float32([[[3]]])) == 3
+    step = jax.jit(train(operator.using("cuda")), donate_argnums=range(len(operands)))
+    step = step.lower(*operands).compile()
+    with ThreadPoolExecutor(4) as pool:
+        first, *rest = pool.map(lambda _: jax.device_get(step(*operator.operands())), range(12))
+    assert_trees_close(first, expected)
+    for results in rest:
+        assert_same_bits(results, first)

@@ -1,6 +1,7 @@
 #include "common/call.h"
 
 #include <algorithm>
+#include <iterator>
 #include <numeric>
 
 namespace jax_ops {
@@ -83,15 +84,18 @@ void Call::Fail(std::string_view name, std::string_view problem) {
 
 int64_t Call::CheckCore(const Buffer& buffer, std::string_view axes, DType type) {
   if (buffer.type != type) Fail(buffer.name, "has the wrong element type");
-  if (buffer.shape.size() < axes.size() || std::ranges::count(buffer.shape, 0)) {
-    Fail(buffer.name, "must be a non-empty array with axes [..., " + std::string(axes) + "]");
+  // A buffer without a hoisted axis comes as copies along it, of which the kernel uses the first.
+  std::string listed(contents_.hoisted_axes);
+  std::ranges::copy_if(axes, std::back_inserter(listed), [&](char axis) {
+    return contents_.hoisted_axes.find(axis) == std::string::npos;
+  });
+  if (buffer.shape.size() < listed.size() || std::ranges::count(buffer.shape, 0)) {
+    Fail(buffer.name, "must be a non-empty array with axes [..., " + listed + "]");
     return 1;
   }
-  std::string listed(axes);
-  std::ranges::stable_partition(
-      listed, [&](char axis) { return contents_.hoisted_axes.find(axis) != std::string::npos; });
   const auto core = buffer.shape.end() - listed.size();
   for (size_t i = 0; i < listed.size(); ++i) {
+    if (axes.find(listed[i]) == std::string_view::npos) continue;
     int64_t& known = extents_[listed[i]];
     if (known == 0) known = core[i];
     if (known != core[i]) {

@@ -21,13 +21,11 @@ def lower(signature: Signature, call: Call, ctx: Any, operands: Sequence[Any]) -
     partitioned = _is_partitioned(ctx)
     # The partitioner divides leading axes only. So shardable core axes are listed right after the
     # batch axes, with a layout that keeps them where they are in memory: XLA then makes no copy.
-    hoisted = "".join(
-        axis
-        for axis in signature.shardable
-        if partitioned and all(axis in signature.axes[name] for name in names)
-    )
+    hoisted = signature.shardable if partitioned else ""
     extents: dict[Any, int] = dict(enumerate(batch)) | dict(call.extents)
-    stored = {name: [*range(len(batch)), *signature.axes[name]] for name in names}
+    own = {name: [*range(len(batch)), *signature.axes[name]] for name in names}
+    # A buffer without such an axis is copied along it, outermost, so each device has it whole.
+    stored = {name: [a for a in hoisted if a not in own[name]] + own[name] for name in names}
     leading = [*range(len(batch)), *hoisted]
     listed = {name: leading + [a for a in stored[name] if a not in leading] for name in names}
 
@@ -62,7 +60,7 @@ def lower(signature: Signature, call: Call, ctx: Any, operands: Sequence[Any]) -
     )(
         ctx.replace(avals_in=avals_in, avals_out=avals_out),
         *(
-            _rearrange(value, aval.shape, positions(stored[name], listed[name]))
+            _rearrange(value, aval.shape, positions(own[name], listed[name]))
             for name, value, aval in zip(call.operands, operands, avals_in, strict=True)
         ),
         operands=" ".join(call.operands),
@@ -71,7 +69,9 @@ def lower(signature: Signature, call: Call, ctx: Any, operands: Sequence[Any]) -
         **_numeric_attributes(call.options._asdict()),
     )
     return [
-        _rearrange(value, aval.shape, positions(listed[name], stored[name]))
+        _rearrange(mlir.ir_constant(np.zeros((), aval.dtype)), aval.shape, [])
+        if stored[name] != own[name]  # Only scratch, which nothing reads.
+        else _rearrange(value, aval.shape, positions(listed[name], own[name]))
         for name, value, aval in zip(result_names, results, ctx.avals_out, strict=True)
     ]
 
@@ -102,7 +102,7 @@ def _rearrange(value: Any, shape: Sequence[int], destinations: list[int]) -> Any
     if current.shape == wanted:
         return value
     wider = ir.RankedTensorType.get(wanted, current.element_type)
-    return stablehlo.broadcast_in_dim(wider, value, mlir.dense_int_array(range(len(shape))))
+    return stablehlo.broadcast_in_dim(wider, value, mlir.dense_int_array(sorted(destinations)))
 
 
 def _sharding_attributes(

@@ -34,7 +34,10 @@ class Signature:
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """For a result, the operand whose memory it takes over."""
     shardable: str = ""
-    """Core axes that the kernel treats as independent, so that devices can divide them."""
+    """Core axes that the kernel treats as independent, so that devices can divide them.
+
+    Every result but scratch must have them. An operand that lacks one is copied along it.
+    """
 
     def core_shape(self, call: Call, name: str) -> tuple[int, ...]:
         extents = dict(call.extents)
