@@ -38,7 +38,10 @@ def float_array(name: str, value: Any) -> jax.Array:
 def index_array(name: str, value: Any) -> jax.Array:
     """As int32. A traced value beyond that range saturates, so that it stays out of range."""
     if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
-        host = np.asarray(value)
+        try:
+            host = np.asarray(value)
+        except ValueError as error:
+            raise TypeError(f"{name} must be an array of integers, got a ragged list") from error
         if host.size == 0:
             return jnp.zeros(host.shape, jnp.int32)
         if host.dtype.kind in "iu" and (host.min() < _INT32.min or host.max() > _INT32.max):
