@@ -62,8 +62,7 @@ struct RingPlace {
   }
 };
 
-// A Pass has Mma, kOwn, kConsumers, kBuffers and kIsBackward. It loads kOwnArrays and stores
-// kResults.
+// A Pass has Mma, kOwn, kConsumers, kBuffers, kIsBackward, kOwnArrays and kResults.
 template <typename Pass>
 class Pipeline {
  public:

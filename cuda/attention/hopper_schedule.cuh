@@ -1,5 +1,4 @@
-// Which block of a Hopper kernel takes which own tiles, and which streamed tiles each of those
-// meets.
+// Which block of a Hopper kernel takes which own tiles, and which streamed tiles those meet.
 //
 // A block stays on its multiprocessor and takes one run after another. A run is consecutive own
 // tiles of one head, which share one stream: each tile of the other side is loaded once for it.

@@ -131,9 +131,9 @@ struct Band {
   }
 };
 
-// A warp's 16 own indices against 16 streamed ones, in the tensor cores' accumulator layout:
-// element [j][i] is own index lane / 4 + 8 * (i / 2), streamed index 8 * j + 2 * (lane % 4) + i
-// % 2.
+// A warp's 16 own indices against 16 streamed ones, in the tensor cores' accumulator layout.
+// Element [j][i] has the own index lane / 4 + 8 * (i / 2),
+// and the streamed index 8 * j + 2 * (lane % 4) + i % 2.
 using Scores = float[2][4];
 
 template <int kGroups, typename Visit>

@@ -119,8 +119,7 @@ class PlaneBox {
   S row_weights_[kRows], column_weights_[kColumns];
 };
 
-// Whether a DepthMarch with room for `depth` planes sums each plane once, however many boxes hold
-// it.
+// Whether a DepthMarch with room for `depth` planes sums each once, however many boxes hold it.
 __host__ __device__ inline bool Remembers(const Gather& g, int depth) {
   return g.depth.overlaps && g.depth.kernel <= depth;
 }

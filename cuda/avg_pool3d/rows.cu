@@ -179,8 +179,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8     ? 1
   }
 }
 
-// The tiling that does the least work, for threads that take `vector` columns. No rows if none
-// fits.
+// The cheapest tiling for threads that take `vector` columns. It has no rows if none fits.
 Tiling ChooseTiling(const Gather& g, bool backward, int vector, int sum_bytes) {
   const int taps = g.width_taps;
   const int64_t margin = RoundUp((taps + int64_t{1}) * g.channels, 4);

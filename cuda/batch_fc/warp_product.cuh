@@ -55,8 +55,8 @@ struct WarpProduct {
     }
   }
 
-  // sums[block][m][n] += a[m][k] * b[n][k], for k below `depth`. The blocks of a are `block_bytes`
-  // apart.
+  // sums[block][m][n] += a[m][k] * b[n][k], for k below `depth`.
+  // The blocks of a are `block_bytes` apart.
   template <int kBlocks>
   __device__ static void AddRowsByRows(Sums (&sums)[kBlocks], Tile<T> a, int block_bytes, Tile<T> b,
                                        int depth) {
@@ -96,8 +96,7 @@ struct WarpProduct {
     for (; depth > 0; depth -= kStep) step();
   }
 
-  // sums[m][n] += a[k][m] * b[k][n], for 16 values of k. Exact sums are laid out as ForEachOuter
-  // says.
+  // sums[m][n] += a[k][m] * b[k][n], for 16 values of k. ForEachOuter knows their layout.
   __device__ static void AddColumnsByColumns(Sums& sums, Tile<T> a, Tile<T> b) {
     const unsigned lane = LaneIndex();
     if constexpr (kExact) {

@@ -33,6 +33,7 @@ class Call {
   struct Contents {
     cudaStream_t stream;
     // Core axes that the shapes list first, so that XLA can shard them. Memory order is unchanged.
+    // A buffer that lacks one holds copies along it.
     std::string_view hoisted_axes;
     std::vector<Buffer> operands, results;
     std::function<std::optional<int64_t>(std::string_view)> integer;

@@ -84,9 +84,8 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
   __device__ void Store(void* destination) const { *static_cast<Vector*>(destination) = *this; }
 };
 
-// Elements [begin, end) of a global array, visited in vectors whose index is a multiple of N.
-// Vectors at the ends, and all of them if the array itself is misaligned, move one element at a
-// time.
+// Elements [begin, end) of a global array, in vectors whose index is a multiple of N. Vectors at
+// the ends, and all of them if the array itself is misaligned, move one element at a time.
 template <int N>
 struct Span {
   int begin, end;

@@ -1,6 +1,7 @@
 // Chooses the kernel.
 
-#include "distillation/row.cuh"
+#include "common/launch.cuh"
+#include "distillation/problem.cuh"
 
 namespace jax_ops {
 

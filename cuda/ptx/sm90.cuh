@@ -1,5 +1,4 @@
-// Hopper's instructions. Only the hopper_*.cu files, which are built for sm_90a alone, include
-// this.
+// Hopper's instructions. Only for the hopper_*.cu files, which are built for sm_90a alone.
 #pragma once
 
 #include "ptx/sm80.cuh"
