@@ -51,12 +51,15 @@ def test_gpt2_with_no_window_gives_the_logits_of_transformers(transformers):
     import torch
 
     weights, tokens = distil_gpt2.load_pretrained(GPT2, "A window is a pair of integers. " * 9)
-    with jax.default_matmul_precision("highest"):
-        hidden, head = distil_gpt2.Gpt2(weights, None, "float32")(tokens[None])
-        logits = hidden @ head
+    # In float64: at some tokens, two float32 implementations differ by 0.003.
+    with jax.enable_x64():
+        weights = {name: x.astype(np.float64) for name, x in weights.items()}
+        hidden, head = distil_gpt2.Gpt2(weights, None, "float64")(tokens[None])
+        logits = np.asarray(hidden @ head)
+    theirs = transformers.GPT2LMHeadModel.from_pretrained(GPT2).double()
     with torch.no_grad():
-        expected = transformers.GPT2LMHeadModel.from_pretrained(GPT2)(torch.tensor(tokens[None]))
-    np.testing.assert_allclose(logits, expected.logits.numpy(), rtol=0, atol=2e-3)
+        expected = theirs(torch.tensor(tokens[None]))
+    np.testing.assert_allclose(logits, expected.logits.numpy(), rtol=0, atol=1e-8)
 
 
 def test_a_student_learns_from_gpt2(transformers, run):
