@@ -147,7 +147,7 @@ def soft_cap(name: str, value: Any) -> float:
 def wants_full_precision(precision: Any) -> bool:
     """Whether float32 products must keep float32's accuracy, where the default is TF32."""
     if precision is None:
-        ambient = jax.config.jax_default_matmul_precision
+        ambient = jax.config.values["jax_default_matmul_precision"]
         # Of the named algorithms, those that split or keep float32 operands are finer than TF32.
         return ambient in ("highest", "float32", "F32_F32_F32", "F64_F64_F64") or "_X" in str(
             ambient
