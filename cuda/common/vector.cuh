@@ -4,6 +4,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <algorithm>
 #include <cstring>
 #include <type_traits>
 
@@ -17,6 +18,13 @@ using Sum = std::conditional_t<std::is_same_v<T, double>, double, float>;
 // Elements in a 16-byte access.
 template <typename T>
 inline constexpr int kVectorSize = 16 / sizeof(T);
+
+// For two arrays that are read side by side.
+template <typename A, typename B>
+inline constexpr int kCommonVectorSize = std::max(kVectorSize<A>, kVectorSize<B>);
+
+// Work that starts on a multiple of this many elements fills whole cache lines, in any type.
+inline constexpr int kLineElements = 64;
 
 // By value: given a reference to memory, memcpy would read it a byte at a time.
 template <typename To, typename From>
@@ -82,6 +90,18 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
 
   __device__ static Vector Load(const void* source) { return *static_cast<const Vector*>(source); }
   __device__ void Store(void* destination) const { *static_cast<Vector*>(destination) = *this; }
+
+  // Through the intrinsic: beside a branch that stores elements, a plain store is split into words.
+  __device__ void StoreGlobal(void* destination) const {
+    using Piece = std::conditional_t<sizeof(Vector) == 4, unsigned,
+                                     std::conditional_t<sizeof(Vector) == 8, uint2, uint4>>;
+    struct Pieces {
+      Piece at[sizeof(Vector) / sizeof(Piece)];
+    };
+    auto* next = static_cast<Piece*>(destination);
+#pragma unroll
+    for (const Piece piece : BitCast<Pieces>(*this).at) __stwb(next++, piece);
+  }
 };
 
 // Elements [begin, end) of a global array, in vectors whose index is a multiple of N. Vectors at
@@ -114,14 +134,7 @@ struct Span {
 
   template <typename T>
   __device__ void Store(T* array, int index, const Sum<T> (&values)[N]) const {
-    if (IsWhole(index)) {
-      // Through the intrinsic: beside the loop below, the compiler splits a plain store into words.
-#pragma unroll
-      for (int i = 0; i < N; i += kVectorSize<T>)
-        __stwb(reinterpret_cast<uint4*>(array + index + i),
-               BitCast<uint4>(Vector<T>::From(values + i)));
-      return;
-    }
+    if (IsWhole(index)) return Vector<T, N>::From(values).StoreGlobal(array + index);
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       if (Holds(index + i)) array[index + i] = static_cast<T>(values[i]);

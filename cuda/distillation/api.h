@@ -1,5 +1,6 @@
 #pragma once
 
+#include "common/cotangent.h"
 #include "common/types.h"
 
 namespace jax_ops {
@@ -22,10 +23,10 @@ struct DistillationArgs {
   double beta;
   Shared temperature, hard_weight;
   // The gradient is that of the sum of cotangent * weight * row. A row of weight 0 is not read.
-  Shared weights, cotangent;  // [rows]; the cotangent is 1 where absent.
-  Shared labels;              // [rows] int32, or absent.
-  void *soft, *hard;      // [rows]: temperature^2 * divergence, and the cross-entropy. May be null.
-  bool holds_unit_grads;  // The gradients already hold the answer for a cotangent of 1.
+  Cotangent cotangent;
+  Shared weights;     // [rows]
+  Shared labels;      // [rows] int32, or absent.
+  void *soft, *hard;  // [rows]: temperature^2 * divergence, and the cross-entropy. May be null.
   // With few rows, `parts` blocks share each through this scratch.
   int parts = 1;
   void* records;  // [rows, parts, kDistillationRecordSize]

@@ -25,11 +25,11 @@ Status Distillation(Call& call) {
   args.weights = call.SharedInput("weights", "", sum_type);
   call.Require(args.temperature.data && args.hard_weight.data && args.weights.data,
                "temperature, hard_weight and weights are all required");
-  args.cotangent = call.SharedInput("cotangent", "", sum_type);
+  args.cotangent.values = call.SharedInput("cotangent", "", sum_type);
   args.labels = call.SharedInput("labels", "", DType::kInt32);
   args.soft = call.OptionalOutput("soft", "", sum_type);
   args.hard = call.OptionalOutput("hard", "", sum_type);
-  args.holds_unit_grads =
+  args.cotangent.holds_unit_grads =
       !args.soft && !args.hard &&
       args.student.grad == call.OptionalInput("unit_student_grad", "v", args.student.type) &&
       args.teacher.grad == call.OptionalInput("unit_teacher_grad", "v", args.teacher.type);

@@ -76,7 +76,7 @@ struct Exchange {
 template <typename A, typename B>
 class Cells {
  public:
-  static constexpr int N = kWidth<A, B>, kStride = kThreads * N;
+  static constexpr int N = kCommonVectorSize<A, B>, kStride = kThreads * N;
 
   __device__ explicit Cells(const Params& params)
       : params_(params),
@@ -95,19 +95,12 @@ class Cells {
     }
   }
 
-  template <typename Visit>
-  __device__ void ForEach(Visit visit) const {
-    ForEachGroup([&](int index, int end) {
-#pragma unroll 1
-      for (; index < end; index += kStride) visit(index);
-    });
-  }
-
   // Copies whole vectors, even at the row's ends, since waiting for single elements would stall
   // the cluster. MaskOutside then hides what is not the row's.
+  template <bool kWhole>
   __device__ void StartFill(const Part<A, B>& part, int index) const {
     const Problem& p = params_.problem;
-    const int left = part.span.end - index;
+    const int left = kWhole ? N : part.span.end - index;
     StartCopy(a_ + index, static_cast<const A*>(p.a.logits) + part.base + index, left);
     StartCopy(b_ + index, static_cast<const B*>(p.b.logits) + part.base + index, left);
   }
@@ -152,7 +145,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(A) == 8           ? 1
   using S = Sum<A>;
   __shared__ Exchange<S> exchange;
   const Problem& p = params.problem;
-  if (p.IsAllDone<S>()) return;
+  if (p.cotangent.IsAllDone<S>(p.rows)) return;
   if (threadIdx.x < 2) exchange.filled[threadIdx.x].Init(1);
   ptx::SyncCluster();  // Every block's barriers exist.
 
@@ -165,22 +158,35 @@ __global__ void __launch_bounds__(kThreads, sizeof(A) == 8           ? 1
   // The cluster's first row with work, from `row` on. Rows of weight 0 are finished on the way.
   const auto find_row = [&](int row) {
     for (; row < p.rows; row += clusters) {
-      if (p.IsDone<S>(row)) continue;
+      if (p.cotangent.IsDone<S>(row)) continue;
       if (Row<A, B>::HasWeight(p, row)) break;
       part_of(row).StoreZeros(p, ptx::Opaque(threadIdx.x), kThreads);
       if (leads()) Row<A, B>::StoreNoLoss(p, row);
     }
     return row;
   };
-  // Runs a pass that frees the cells, and starts to fill them from `row`.
-  const auto last_pass = [&](int row, auto visit) {
+  // Runs a pass over `part` that frees the cells, and starts to fill them from `row`.
+  const auto last_pass = [&](const Part<A, B>& part, int row, auto visit) {
     Part<A, B> next = part_of(row);
     if (row >= p.rows) next.span.end = 0;
-    cells.ForEach([&](int index) { visit(index), cells.StartFill(next, index); });
+    cells.ForEachGroup([&](int index, int end) {
+      // Most groups lie inside both rows, and need no checks at their ends.
+      const bool has_head = part.span.begin > 0 && index < cells.kStride;
+      if (kPlain && !has_head && end <= min(part.span.end, next.span.end)) {
+        Part<A, B> inside = part;
+        inside.span = {INT_MIN, INT_MAX, true};
+#pragma unroll 1
+        for (; index < end; index += cells.kStride)
+          visit(inside, index), cells.template StartFill</*kWhole=*/true>(next, index);
+      }
+#pragma unroll 1
+      for (; index < end; index += cells.kStride)
+        visit(part, index), cells.template StartFill</*kWhole=*/false>(next, index);
+    });
   };
 
   int row_index = find_row(blockIdx.x / params.cluster_size), turn = 0;
-  last_pass(row_index, [](int) {});
+  last_pass(part_of(row_index), row_index, [](const auto&, int) {});
   const auto scalars_of = [&](int row) { return RowScalars<S>(p, min(int64_t{row}, p.rows - 1)); };
   for (RowScalars<S> scalars = scalars_of(row_index); row_index < p.rows;) {
     Row<A, B, kPlain> row(p, row_index, scalars);
@@ -202,13 +208,13 @@ __global__ void __launch_bounds__(kThreads, sizeof(A) == 8           ? 1
     }));
     if (!kPlain && p.has_second_pass) {
       Mixture<S> mixture;
-      last_pass(p.has_grads ? p.rows : next_index,
-                [&](int index) { row.AddMixture(mixture, cells[index]); });
+      last_pass(part_of(row_index), p.has_grads ? p.rows : next_index,
+                [&](const auto&, int index) { row.AddMixture(mixture, cells[index]); });
       row.SetMixture(exchange.Merge(mixture, row.rebase, params.cluster_size, turn++, [] {}));
     }
     if (leads()) row.StoreLoss();
     if (kPlain || p.has_grads) {
-      last_pass(next_index, [&, part = part_of(row_index)](int index) {
+      last_pass(part_of(row_index), next_index, [&](const Part<A, B>& part, int index) {
         row.StoreGradients(part, index, cells[index]);
       });
     }
@@ -228,7 +234,7 @@ cudaError_t LaunchTyped(const Problem& p, cudaStream_t stream) {
   while (PartBytes(p, size) > kMaxBytes) size *= 2;
   const int part_size = p.PartSize(size);
   const Params params{p, size, part_size,
-                      RoundUp(CeilDiv(part_size, kCopyGroups), kThreads * kWidth<A, B>)};
+                      RoundUp(CeilDiv(part_size, kCopyGroups), kThreads * kCommonVectorSize<A, B>)};
   auto kernel = ClusterKernel<A, B, false>;
   if constexpr (std::is_same_v<A, B> && sizeof(A) < 8) {
     if (p.is_plain) kernel = ClusterKernel<A, B, true>;

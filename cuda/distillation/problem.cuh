@@ -7,12 +7,6 @@
 
 namespace jax_ops::distillation {
 
-// Parts of a row start on a multiple of this many elements, so that accesses fill whole lines.
-inline constexpr int kAlignment = 64;
-
-template <typename A, typename B>
-inline constexpr int kWidth = std::max(kVectorSize<A>, kVectorSize<B>);
-
 // A launch constant in both sum types: converting on the device would cost more than using it.
 struct Real {
   float narrow;
@@ -52,27 +46,15 @@ struct Problem : DistillationArgs {
 
   // The size of each of `count` equal parts, enough for a row however it is aligned.
   int PartSize(int count) const {
-    return RoundUp(CeilDiv(classes + (classes % kAlignment ? kAlignment : 0), count), kAlignment);
-  }
-
-  template <typename S>
-  __device__ S Cotangent(int64_t row) const {
-    return cotangent.data ? *cotangent.At<S>(row) : 1;
-  }
-  template <typename S>
-  __device__ bool IsDone(int64_t row) const {
-    return holds_unit_grads && Cotangent<S>(row) == 1;
-  }
-  template <typename S>
-  __device__ bool IsAllDone() const {
-    return cotangent.repeat == rows && IsDone<S>(0);
+    return RoundUp(CeilDiv(classes + (classes % kLineElements ? kLineElements : 0), count),
+                   kLineElements);
   }
 };
 
 // Some classes of one row. Indices count from an aligned element at or before the part's first.
 template <typename A, typename B>
 struct Part {
-  static constexpr int N = kWidth<A, B>;
+  static constexpr int N = kCommonVectorSize<A, B>;
   using S = Sum<A>;
 
   struct Logits {
@@ -85,7 +67,7 @@ struct Part {
   Span<N> span;
 
   __device__ Part(const Problem& p, int64_t row, int part, int part_size,
-                  int alignment = kAlignment) {
+                  int alignment = kLineElements) {
     const int skew = row * p.classes & (alignment - 1);
     first_class = part * part_size - skew;
     base = row * p.classes + first_class;

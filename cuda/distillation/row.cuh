@@ -30,7 +30,7 @@ class Row {
  public:
   using S = Sum<A>;
   using Logits = typename Part<A, B>::Logits;
-  static constexpr int N = kWidth<A, B>;
+  static constexpr int N = kCommonVectorSize<A, B>;
 
   // A vector of classes in both models, after the caps.
   struct Values {
@@ -114,6 +114,7 @@ class Row {
   __device__ void SetMoments(const Moments<S>& m) {
     moments_ = m;
     norm_a_ = 1 / m.sum_a, norm_b_ = 1 / m.sum_b;
+    norm_hard_ = Reciprocal(m.sum_hard);
     mean_gap_ = m.gap / m.sum_a;
     if (IsMixture()) log_ratio_ = LogRatio();
   }
@@ -168,7 +169,7 @@ class Row {
   }
 
   __device__ void PrepareGradients() {
-    const S scale = HasValidLabel() ? p_.Cotangent<S>(row_) * *p_.weights.At<S>(row_) : kNaN<S>;
+    const S scale = HasValidLabel() ? p_.cotangent.At<S>(row_) * *p_.weights.At<S>(row_) : kNaN<S>;
     const S hard_weight = *p_.hard_weight.At<S>(row_);
     soft_scale_ = scale * (1 - hard_weight) * temperature_;
     hard_scale_ = scale * hard_weight;
@@ -304,7 +305,7 @@ class Row {
       }
     }
     if (rebase.has_labels && kIsA == StudentIsA()) {
-      const S norm = hard_scale_ * Reciprocal(moments_.sum_hard);
+      const S norm = hard_scale_ * norm_hard_;
       const int label = label_ - part.first_class - index;
 #pragma unroll
       for (int i = 0; i < N; ++i) grad[i] += norm * FastExp(own[i] - StudentMax());
@@ -328,7 +329,7 @@ class Row {
   int label_;
   S lost_a_ = 0, lost_b_ = 0;
   Moments<S> moments_;
-  S norm_a_, norm_b_, mean_gap_;
+  S norm_a_, norm_b_, norm_hard_, mean_gap_;
   S log_ratio_;  // For a mixture only.
   Mixture<S> mixture_;
   S soft_scale_, hard_scale_;

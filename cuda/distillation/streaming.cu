@@ -36,9 +36,9 @@ __global__ void __launch_bounds__(kThreads, sizeof(A) == 8                      
                                                                                  : 2)
     StreamingKernel(const __grid_constant__ Params params) {
   using S = Sum<A>;
-  constexpr int N = kWidth<A, B>, kLoads = kOnePass ? 4 : 2;
+  constexpr int N = kCommonVectorSize<A, B>, kLoads = kOnePass ? 4 : 2;
   const Problem& p = params.problem;
-  if (p.IsAllDone<S>()) return;
+  if (p.cotangent.IsAllDone<S>(p.rows)) return;
   const int lanes = params.lanes, lane = threadIdx.x & (lanes - 1);
   const bool block_wide = lanes == kThreads;
 
@@ -48,9 +48,10 @@ __global__ void __launch_bounds__(kThreads, sizeof(A) == 8                      
     const int part_index = block_wide ? tile - wanted_row * p.parts : 0;
     // Lanes with nothing to do still take part in the merges, on nothing.
     const int64_t row_index = min(wanted_row, p.rows - 1);
-    const bool exists = wanted_row < p.rows && !p.IsDone<S>(row_index);
+    const bool exists = wanted_row < p.rows && !p.cotangent.IsDone<S>(row_index);
     const bool active = exists && Row<A, B>::HasWeight(p, row_index);
-    const Part<A, B> part(p, row_index, part_index, params.part_size, block_wide ? kAlignment : N);
+    const Part<A, B> part(p, row_index, part_index, params.part_size,
+                          block_wide ? kLineElements : N);
     Row<A, B> row(p, row_index, {p, row_index});
 
     const auto for_each_vector = [&](auto visit) {
@@ -109,7 +110,7 @@ template <typename A, typename B>
 cudaError_t LaunchTyped(const Problem& p, cudaStream_t stream) {
   Params params{p, kThreads, p.PartSize(p.parts), p.rows * p.parts};
   // Each lane should have a few vectors, or merging would cost more than the row.
-  const int vectors = CeilDiv(p.classes, kWidth<A, B>);
+  const int vectors = CeilDiv(p.classes, kCommonVectorSize<A, B>);
   if (p.parts == 1 && vectors <= (p.rows < 2048 ? 128 : 1024)) {
     for (params.lanes = 1; params.lanes < kWarpSize && 8 * params.lanes < vectors;)
       params.lanes *= 2;
@@ -118,7 +119,7 @@ cudaError_t LaunchTyped(const Problem& p, cudaStream_t stream) {
   const auto kernel =
       p.has_grads || p.is_mixture ? StreamingKernel<A, B, false> : StreamingKernel<A, B, true>;
   // A launch that will most likely find nothing to do is kept to one wave.
-  const int64_t most = p.holds_unit_grads ? ResidentBlocks(kernel, kThreads) : INT_MAX;
+  const int64_t most = p.cotangent.holds_unit_grads ? ResidentBlocks(kernel, kThreads) : INT_MAX;
   const auto launch = [&](Phase phase) {
     params.phase = phase;
     return Launch(kernel, {std::min(params.tiles, most), kThreads}, stream, params);

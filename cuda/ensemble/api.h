@@ -1,5 +1,6 @@
 #pragma once
 
+#include "common/cotangent.h"
 #include "common/types.h"
 
 namespace jax_ops {
@@ -9,9 +10,9 @@ struct Segments {
   DType type;
   int64_t batch, length;
   int models;
-  const void* logits;  // [batch, length]
-  Shared lengths;      // [batch, models]
-  Shared cotangent;    // [batch], of the weighted sum; 1 where absent.
+  const void* logits;   // [batch, length]
+  Shared lengths;       // [batch, models]
+  Cotangent cotangent;  // Of each batch element's weighted sum.
   // Each may be null.
   void* means;        // [batch, models]
   void* logits_grad;  // [batch, length]
@@ -37,8 +38,7 @@ inline constexpr int kEnsembleTileBytes = 16384;
 
 // Segments that follow one another, of any number and lengths.
 struct StreamEnsembleArgs : Segments {
-  Shared weights;        // [batch, models]: the gradient is that of the means' weighted sum.
-  bool holds_unit_grad;  // logits_grad already holds the answer for a cotangent of 1.
+  Shared weights;  // [batch, models]: the gradient is that of the means' weighted sum.
   int64_t tiles;
   int groups;
   // Scratch.

@@ -11,7 +11,7 @@ Segments ReadSegments(Call& call) {
   args.logits = call.Input("logits", "l", args.type);
   args.lengths = call.SharedInput("lengths", "m", DType::kInt32);
   call.Require(args.lengths.data, "lengths is missing");
-  args.cotangent = call.SharedInput("cotangent", "", SumType(args.type));
+  args.cotangent.values = call.SharedInput("cotangent", "", SumType(args.type));
   args.means = call.OptionalOutput("means", "m", SumType(args.type));
   args.logits_grad = call.OptionalOutput("logits_grad", "l", args.type);
   args.batch = call.batch();
@@ -41,7 +41,7 @@ Status EnsembleStream(Call& call) {
   StreamEnsembleArgs args{ReadSegments(call)};
   args.weights = call.SharedInput("weights", "m", SumType(args.type));
   call.Require(args.weights.data || !args.logits_grad, "logits_grad needs weights");
-  args.holds_unit_grad =
+  args.cotangent.holds_unit_grads =
       !args.means && args.logits_grad == call.OptionalInput("unit_logits_grad", "l", args.type);
   args.group_lengths = static_cast<int64_t*>(call.Output("group_lengths", "gw", DType::kInt32));
   args.tile_starts = static_cast<TileStart*>(call.Output("tile_starts", "tw", DType::kInt32));

@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kThreads, (sizeof(T) < 8 ? 1024 : 512) / kThre
   const int length = max(read(p.lengths, 0), 0);
   int begin = read(p.offsets, 0);
   const S given_weight = read(p.weights, S{0}), mean_grad = read({p.means_grad}, S{0});
-  const S cotangent = p.cotangent.data ? *p.cotangent.At<S>(element) : 1;
+  const S cotangent = p.cotangent.At<S>(element);
 
   T* const kept = reinterpret_cast<T*>(DynamicSharedMemory());
 #pragma unroll 8

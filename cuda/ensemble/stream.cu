@@ -69,7 +69,7 @@ class TileWork {
 
   // What the slope of each of a model's sigmoids is multiplied by.
   __device__ S ScaleOf(const Model& model, S weight) const {
-    return IsValid(model) ? p_.Cotangent<S>(element_) * weight / model.length : 0;
+    return IsValid(model) ? p_.cotangent.At<S>(element_) * weight / model.length : 0;
   }
 
   // Takes the sum of the part of a model that lies in this tile.
@@ -209,10 +209,10 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8   ? 2
 // For a launch that will most likely find nothing to do, and so is kept to one wave.
 template <typename T>
 __global__ void __launch_bounds__(kThreads, 2) RedoKernel(const __grid_constant__ Params p) {
-  if (p.cotangent.repeat == p.batch && p.IsDone<Sum<T>>(0)) return;
+  if (p.cotangent.IsAllDone<Sum<T>>(p.batch)) return;
   for (int64_t index = blockIdx.x; index < p.batch * p.by_tiles.value(); index += gridDim.x) {
     const auto [element, tile] = p.by_tiles.DivMod(index);
-    if (!p.IsDone<Sum<T>>(element)) TileWork<T, true>(p, element, tile).Run();
+    if (!p.cotangent.IsDone<Sum<T>>(element)) TileWork<T, true>(p, element, tile).Run();
   }
 }
 
@@ -276,7 +276,7 @@ cudaError_t LaunchStreamEnsemble(const StreamEnsembleArgs& args, cudaStream_t st
     p.by_tiles = Divisor(p.tiles - 1);
     cudaError_t error = LaunchTilePlan<T>(p, stream);
     if (error) return error;
-    if (p.holds_unit_grad) {
+    if (p.cotangent.holds_unit_grads) {
       return Launch(RedoKernel<T>,
                     {std::min<int64_t>(blocks, ResidentBlocks(RedoKernel<T>, kThreads)), kThreads},
                     stream, p);

@@ -34,22 +34,12 @@ struct Params : StreamEnsembleArgs {
   __device__ int LengthOf(int64_t element, int model) const {
     return model < models ? max(lengths.At<int32_t>(element, models)[model], 0) : 0;
   }
-
-  template <typename S>
-  __device__ S Cotangent(int64_t element) const {
-    return cotangent.data ? *cotangent.At<S>(element) : 1;
-  }
-
-  template <typename S>
-  __device__ bool IsDone(int64_t element) const {
-    return holds_unit_grad && Cotangent<S>(element) == 1;
-  }
 };
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads) GroupLengthsKernel(const __grid_constant__ Params p) {
   const int64_t element = blockIdx.x / p.groups;
-  if (p.IsDone<Sum<T>>(element)) return;
+  if (p.cotangent.IsDone<Sum<T>>(element)) return;
   const int first = blockIdx.x % p.groups * p.group_size;
   int64_t sum = 0;
 #pragma unroll 4
@@ -68,7 +58,7 @@ __global__ void __launch_bounds__(kThreads) TileStartsKernel(const __grid_consta
   };  // Spreads the banks.
   const int helper = blockIdx.x % p.helpers, group = blockIdx.x / p.helpers % p.groups;
   const int64_t element = blockIdx.x / p.helpers / p.groups;
-  if (p.IsDone<S>(element)) return;
+  if (p.cotangent.IsDone<S>(element)) return;
   const int skew = p.Skew<T>(element);
   TileStart* const starts = p.tile_starts + element * p.tiles;
   const auto first_tile_from = [&](int64_t position) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "common/cotangent.h"
 #include "common/types.h"
 
 namespace jax_ops {
@@ -8,7 +9,7 @@ struct KlDivArgs {
   DType prediction_type, target_type;
   const void* log_predictions;  // [rows, classes]
   const void* targets;          // [rows, classes]
-  Shared cotangent;             // [rows], in the sum type; 1 where absent.
+  Cotangent cotangent;
   // Each result may be null.
   void* sums;             // [rows, parts], in the sum type: partial sums of each row's terms.
   void* prediction_grad;  // [rows, classes]
@@ -17,7 +18,6 @@ struct KlDivArgs {
   double eps;
   double grad_scale;  // Multiplies the cotangent.
   bool log_target;
-  bool holds_unit_grads;  // The gradients already hold the answer for a cotangent of 1.
 };
 
 cudaError_t LaunchKlDiv(const KlDivArgs& args, cudaStream_t stream);

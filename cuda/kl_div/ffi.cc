@@ -10,11 +10,11 @@ Status KlDiv(Call& call) {
   const DType sum_type = SumType(args.prediction_type);
   args.log_predictions = call.Input("log_predictions", "c", args.prediction_type);
   args.targets = call.Input("targets", "c", args.target_type);
-  args.cotangent = call.SharedInput("cotangent", "", sum_type);
+  args.cotangent.values = call.SharedInput("cotangent", "", sum_type);
   args.sums = call.OptionalOutput("sums", "p", sum_type);
   args.prediction_grad = call.OptionalOutput("prediction_grad", "c", args.prediction_type);
   args.target_grad = call.OptionalOutput("target_grad", "c", args.target_type);
-  args.holds_unit_grads =
+  args.cotangent.holds_unit_grads =
       !args.sums &&
       args.prediction_grad ==
           call.OptionalInput("unit_prediction_grad", "c", args.prediction_type) &&

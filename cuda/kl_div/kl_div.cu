@@ -18,13 +18,9 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kLoadsInFlight = 4;
-// Tiles start on a multiple of this many elements, so that a warp's accesses fill whole lines.
-constexpr int kTileAlignment = 64;
 
 template <typename X, typename T>
-constexpr int kWidth = std::max(kVectorSize<X>, kVectorSize<T>);
-template <typename X, typename T>
-constexpr int kTileSize = kThreads * kLoadsInFlight * kWidth<X, T>;
+constexpr int kTileSize = kThreads * kLoadsInFlight * kCommonVectorSize<X, T>;
 template <typename X, typename T>
 constexpr int kBlocksPerMultiprocessor = sizeof(X) == sizeof(T) && sizeof(X) < 8 ? 4 : 2;
 // Eight terms to a vector, each with its own row's scale, take more registers.
@@ -45,12 +41,12 @@ struct Params : KlDivArgs {
 
 // Streams elements [begin, end). Gradients are scaled by `cotangent_at(index)`, and each vector's
 // terms go to `take_terms(index, terms, their sum)`. Indices count from the tile's aligned start.
-template <typename X, typename T, bool kLogTarget, typename Cotangent, typename Take>
-__device__ void StreamTile(const Params& p, int64_t begin, int64_t end, Cotangent cotangent_at,
+template <typename X, typename T, bool kLogTarget, typename ScaleAt, typename Take>
+__device__ void StreamTile(const Params& p, int64_t begin, int64_t end, ScaleAt cotangent_at,
                            Take take_terms) {
   using S = Sum<X>;
-  constexpr int N = kWidth<X, T>;
-  const int64_t base = begin & -kTileAlignment;
+  constexpr int N = kCommonVectorSize<X, T>;
+  const int64_t base = begin & -kLineElements;
   const X* const predictions = static_cast<const X*>(p.log_predictions) + base;
   const T* const targets = static_cast<const T*>(p.targets) + base;
   const KlTerm<T, kLogTarget> term(p.eps);
@@ -99,31 +95,20 @@ __device__ void StreamTile(const Params& p, int64_t begin, int64_t end, Cotangen
   }
 }
 
-template <typename S>
-__device__ S RowCotangent(const Params& p, int64_t row) {
-  return p.cotangent.data ? *p.cotangent.At<S>(row) : 1;
-}
-
-// Whether one cotangent serves every row, and the gradients already hold its answer.
-template <typename S>
-__device__ bool NothingToDo(const Params& p) {
-  return p.holds_unit_grads && p.cotangent.repeat == p.rows && RowCotangent<S>(p, 0) == 1;
-}
-
 template <typename X, typename T, bool kLogTarget>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<X, T>)
     LongRowsKernel(const __grid_constant__ Params p) {
   using S = Sum<X>;
-  if (NothingToDo<S>(p)) return;
+  if (p.cotangent.IsAllDone<S>(p.rows)) return;
   for (int64_t tile = blockIdx.x; tile < p.tiles; tile += gridDim.x) {
     const int64_t row = p.by_parts.DivideWide(tile);
     const int64_t part = tile - row * p.parts;
-    const S cotangent = RowCotangent<S>(p, row);
-    if (p.holds_unit_grads && cotangent == 1) continue;
+    const S cotangent = p.cotangent.At<S>(row);
+    if (p.cotangent.holds_unit_grads && cotangent == 1) continue;
     const S scale = cotangent * static_cast<S>(p.grad_scale);
 
     const int64_t row_begin = row * p.classes, row_end = row_begin + p.classes;
-    const int64_t part_begin = (row_begin & -kTileAlignment) + part * p.part_size;
+    const int64_t part_begin = (row_begin & -kLineElements) + part * p.part_size;
     const int64_t begin = min(max(part_begin, row_begin), row_end);
     S sum = 0;
     StreamTile<X, T, kLogTarget>(
@@ -141,25 +126,25 @@ __global__ void __launch_bounds__(kThreads, kShortRowBlocks<X, T, kLogTarget>)
   using S = Sum<X>;
   S* const terms = reinterpret_cast<S*>(DynamicSharedMemory());
   S* const row_scales = terms + kTileSize<X, T>;
-  if (NothingToDo<S>(p)) return;
+  if (p.cotangent.IsAllDone<S>(p.rows)) return;
   const int classes = p.row_length.value();
 
   for (int64_t tile = blockIdx.x; tile < p.tiles; tile += gridDim.x) {
     const int64_t first_row = tile * p.rows_per_tile;
     const int rows = min(int64_t{p.rows_per_tile}, p.rows - first_row);
     const int64_t begin = first_row * classes;
-    const int skew = begin % kTileAlignment;
+    const int skew = begin % kLineElements;
     const S scale = p.grad_scale;
-    if (p.cotangent.data) {
+    if (p.cotangent.values.data) {
       for (int row = threadIdx.x; row < rows; row += kThreads) {
-        row_scales[row] = RowCotangent<S>(p, first_row + row) * scale;
+        row_scales[row] = p.cotangent.At<S>(first_row + row) * scale;
       }
       __syncthreads();  // Every row's scale is written.
     }
     StreamTile<X, T, kLogTarget>(
         p, begin, begin + rows * classes,
         [&](int index) {
-          if (!p.cotangent.data) return scale;
+          if (!p.cotangent.values.data) return scale;
           return row_scales[min(p.row_length.Divide(max(index - skew, 0)), rows - 1)];
         },
         [&]<int M>(int index, const S(&values)[M], S) {
@@ -191,9 +176,9 @@ cudaError_t LaunchTyped(const KlDivArgs& args, cudaStream_t stream) {
   p.aligned = AreAligned(16, p.log_predictions, p.targets, p.prediction_grad, p.target_grad);
   void (*kernel)(Params) = LongRowsKernel<X, T, kLogTarget>;
   size_t shared_bytes = 0;
-  if (p.parts == 1 && p.classes <= (kTile - kTileAlignment) / 2) {
+  if (p.parts == 1 && p.classes <= (kTile - kLineElements) / 2) {
     kernel = ShortRowsKernel<X, T, kLogTarget>;
-    p.rows_per_tile = (kTile - kTileAlignment) / p.classes;
+    p.rows_per_tile = (kTile - kLineElements) / p.classes;
     p.row_length = Divisor(p.classes);
     p.lanes_per_row = kWarpSize;
     while (p.lanes_per_row > 1 && p.lanes_per_row * p.rows_per_tile > kThreads)
@@ -201,15 +186,15 @@ cudaError_t LaunchTyped(const KlDivArgs& args, cudaStream_t stream) {
     p.tiles = CeilDiv(p.rows, p.rows_per_tile);
     shared_bytes = (kTile + p.rows_per_tile) * sizeof(Sum<X>);
   } else {
-    const int64_t aligned_length = p.classes + (p.classes % kTileAlignment ? kTileAlignment : 0);
+    const int64_t aligned_length = p.classes + (p.classes % kLineElements ? kLineElements : 0);
     if (!p.sums) p.parts = CeilDiv(aligned_length, kTile);
-    p.part_size = RoundUp(CeilDiv(aligned_length, p.parts), kTileAlignment);
+    p.part_size = RoundUp(CeilDiv(aligned_length, p.parts), kLineElements);
     p.by_parts = Divisor(p.parts);
     p.tiles = p.rows * p.parts;
   }
   // A launch that will most likely find nothing to do is kept to one wave.
   const int64_t most =
-      p.holds_unit_grads ? ResidentBlocks(kernel, kThreads, shared_bytes) : INT_MAX;
+      p.cotangent.holds_unit_grads ? ResidentBlocks(kernel, kThreads, shared_bytes) : INT_MAX;
   return Launch(kernel, {std::min(p.tiles, most), kThreads, shared_bytes}, stream, p);
 }
 

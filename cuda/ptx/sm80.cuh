@@ -25,6 +25,13 @@ __device__ inline int Opaque(int value) {
   return value;
 }
 
+template <typename T>
+__device__ inline T* Opaque(T* global) {
+  asm volatile("" : "+l"(global));
+  __builtin_assume(__isGlobal(global));
+  return global;
+}
+
 // A value of 2, 4, 8 or 16 bytes, in one access.
 template <typename V>
 __device__ inline V LoadShared(SharedAddress address) {
@@ -46,6 +53,15 @@ __device__ inline void StoreShared(SharedAddress address, V value) {
   } else {
     *static_cast<V*>(__cvta_shared_to_generic(address)) = value;
   }
+}
+
+// Starts to copy the first `bytes` of 16, and fills the rest with zeros. With none, does nothing.
+__device__ inline void CopyPrefixAsync(SharedAddress destination, const void* source, int bytes) {
+  asm volatile(
+      "{\n.reg .pred any;\nsetp.gt.s32 any, %2, 0;\n@any cp.async.cg.shared.global.L2::128B [%0], "
+      "[%1], 16, %2;\n}" ::"r"(destination),
+      "l"(source), "r"(bytes)
+      : "memory");
 }
 
 // Starts a copy of 4, 8 or 16 bytes. Where `valid` is false it writes zeros and reads nothing.

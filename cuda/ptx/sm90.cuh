@@ -16,15 +16,6 @@ __device__ inline void SyncCluster() {
   asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
 }
 
-// Starts to copy the first `bytes` of 16, and fills the rest with zeros. With none, does nothing.
-__device__ inline void CopyPrefixAsync(SharedAddress destination, const void* source, int bytes) {
-  asm volatile(
-      "{\n.reg .pred any;\nsetp.gt.s32 any, %2, 0;\n@any cp.async.cg.shared.global.L2::128B [%0], "
-      "[%1], 16, %2;\n}" ::"r"(destination),
-      "l"(source), "r"(bytes)
-      : "memory");
-}
-
 // The same pointer to shared memory, held in a register. Otherwise each use reads a slow special
 // register for the block's place in its cluster. The whole warp calls this.
 __device__ inline char* Pinned(char* shared) {
@@ -144,7 +135,48 @@ __device__ inline void StoreBox(SharedAddress source, const void* map, const Cor
       : "memory");
 }
 
-// Waits until this thread's StoreBox calls have read their shared memory.
+// The same for plain runs of bytes, aligned to 16.
+__device__ inline void LoadBytes(SharedAddress destination, const void* source, int bytes,
+                                 Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(destination),
+      "l"(source), "r"(bytes), "r"(barrier.address())
+      : "memory");
+}
+
+__device__ inline void StoreBytes(void* destination, SharedAddress source, int bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(destination),
+               "r"(source), "r"(bytes)
+               : "memory");
+}
+
+__device__ inline void AddFloats(float* destination, SharedAddress source, int bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(
+                   destination),
+               "r"(source), "r"(bytes)
+               : "memory");
+}
+
+// Sets `flag` once the stores that WaitForBoxReads has waited for are complete.
+__device__ inline void PublishAfterStores(int* flag, int value) {
+  asm volatile(
+      "cp.async.bulk.wait_group 0;\nfence.proxy.async.global;\nst.release.gpu.global.b32 [%0], "
+      "%1;" ::"l"(flag),
+      "r"(value)
+      : "memory");
+}
+
+// Waits for another block's PublishAfterStores. This thread's later stores follow that block's.
+__device__ inline void AwaitValue(const int* flag, int value) {
+  int seen;
+  do {
+    asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(seen) : "l"(flag) : "memory");
+  } while (seen != value);
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
+// Waits until this thread's stores by the copy engine have read their shared memory.
 __device__ inline void WaitForBoxReads() {
   asm volatile("cp.async.bulk.commit_group;\ncp.async.bulk.wait_group.read 0;" ::: "memory");
 }

@@ -85,6 +85,14 @@ __device__ inline void MultiplyRows(ProductSums<kGroups>& sums, uint32_t a, uint
                 "r"(b), "n"(kDescriptorHigh), "n"(int{kAccumulate}))
 }
 
+// sums (+)= transpose(a) * b, over the 16 rows of one panel at which each descriptor points.
+template <typename T, bool kAccumulate, int kGroups>
+__device__ inline void MultiplyTransposed(ProductSums<kGroups>& sums, uint32_t a, uint32_t b) {
+  JAX_OPS_WGMMA("mov.b64 a, {%32, %34};\nmov.b64 b, {%33, %34};\n", "a, b, %35, 1, 1, 1, 1",
+                "mov.b64 a, {%64, %66};\nmov.b64 b, {%65, %66};\n", "a, b, %67, 1, 1, 1, 1", "r"(a),
+                "r"(b), "n"(kDescriptorHigh), "n"(int{kAccumulate}))
+}
+
 // sums += a * b, where a is Mma's left operand and b points at 16 rows of one panel or two.
 template <typename T, int kGroups>
 __device__ inline void MultiplyColumns(ProductSums<kGroups>& sums, const uint32_t (&a)[4],

@@ -8,7 +8,8 @@ set_source_files_properties(${sources} PROPERTIES LANGUAGE CXX)
 set_source_files_properties("${KERNEL_DIR}/common/handler.cc" PROPERTIES
                             COMPILE_OPTIONS "-include;null_stream.h")
 
-add_library(emulator SHARED ${sources} exports.cc scheduler.cc)
+add_library(emulator SHARED ${sources} exports.cc mma.cc scheduler.cc)
+set_source_files_properties(mma.cc scheduler.cc PROPERTIES COMPILE_OPTIONS "-O3;-fno-sanitize=all")
 set_target_properties(emulator PROPERTIES CXX_STANDARD 20 CXX_VISIBILITY_PRESET hidden)
 # include/ comes first: its files stand in for CUDA's headers, common/launch.cuh and ptx/sm80.cuh.
 target_include_directories(emulator PRIVATE include "${KERNEL_DIR}")

@@ -20,7 +20,7 @@ enum class State { kReady, kAtWarpBarrier, kAtBlockBarrier, kDone };
 struct Copy {
   char* destination;
   const void* source;  // Null writes zeros.
-  int bytes;
+  int bytes, read;
 };
 
 struct Fiber {
@@ -63,7 +63,9 @@ void AddFiber() {
   block->running = block->fibers.emplace_back(new Fiber).get();
   ucontext_t context;
   getcontext(&context);
-  context.uc_stack = {.ss_sp = block->running->stack.get(), .ss_size = kStackBytes};
+  // Staggered, or the tops of all the stacks would compete for the same few cache sets.
+  const size_t stagger = block->fibers.size() % 32 * 832;
+  context.uc_stack = {.ss_sp = block->running->stack.get(), .ss_size = kStackBytes - stagger};
   makecontext(&context, FiberMain, 0);
   if (!_setjmp(block->scheduler)) setcontext(&context);
 }
@@ -152,10 +154,11 @@ const Message* ExchangeInWarp(const Message& message) {
   return messages + threadIdx.x / 32 * 32;
 }
 
-void StartCopy(char* destination, const void* source, int bytes) {
-  if (reinterpret_cast<uintptr_t>(source) % bytes) block->error = cudaErrorIllegalAddress;
+void StartCopy(char* destination, const void* source, int bytes, int read) {
+  if (read > 0 && reinterpret_cast<uintptr_t>(source) % bytes)
+    block->error = cudaErrorIllegalAddress;
   std::memset(destination, kPoison, bytes);
-  block->running->copy_groups.back().push_back({destination, source, bytes});
+  block->running->copy_groups.back().push_back({destination, source, bytes, read});
 }
 
 void CommitCopies() { block->running->copy_groups.emplace_back(); }
@@ -163,8 +166,9 @@ void CommitCopies() { block->running->copy_groups.emplace_back(); }
 void WaitForCopies(int pending) {
   auto& groups = block->running->copy_groups;
   for (; std::ssize(groups) - 1 > pending; groups.pop_front()) {
-    for (const auto& [destination, source, bytes] : groups.front()) {
-      source ? std::memcpy(destination, source, bytes) : std::memset(destination, 0, bytes);
+    for (const auto& [destination, source, bytes, read] : groups.front()) {
+      std::memset(destination, 0, bytes);
+      if (read > 0) std::memcpy(destination, source, read);
     }
   }
 }

@@ -49,4 +49,16 @@ struct alignas(16) uint4 {
   unsigned x, y, z, w;
 };
 
-inline void __stwb(uint4* destination, uint4 value) { *destination = value; }
+struct alignas(8) uint2 {
+  unsigned x, y;
+};
+
+template <typename T>
+T __ldcs(const T* source) {
+  return *source;
+}
+
+template <typename T>
+void __stwb(T* destination, T value) {
+  *destination = value;
+}

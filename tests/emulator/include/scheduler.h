@@ -26,7 +26,7 @@ using Message = std::array<uint32_t, 8>;
 const Message* ExchangeInWarp(const Message& message);
 
 // An asynchronous copy lands when it is waited for; until then its destination holds NaN.
-void StartCopy(char* destination, const void* source, int bytes);
+void StartCopy(char* destination, const void* source, int bytes, int read);
 void CommitCopies();
 void WaitForCopies(int pending);
 

@@ -22,13 +22,22 @@ void StoreShared(SharedAddress address, V value) {
   *reinterpret_cast<V*>(emulator::CheckedShared(address, sizeof(V))) = value;
 }
 
+inline void CopyPrefixAsync(SharedAddress destination, const void* source, int bytes) {
+  if (bytes > 0) emulator::StartCopy(emulator::CheckedShared(destination, 16), source, 16, bytes);
+}
+
 template <int kBytes>
 void CopyAsync(SharedAddress destination, const void* source, bool valid = true) {
-  emulator::StartCopy(emulator::CheckedShared(destination, kBytes), valid ? source : nullptr,
-                      kBytes);
+  emulator::StartCopy(emulator::CheckedShared(destination, kBytes), source, kBytes,
+                      valid ? kBytes : 0);
 }
 
 inline int Opaque(int value) { return value; }
+
+template <typename T>
+T* Opaque(T* global) {
+  return global;
+}
 
 inline void CommitCopies() { emulator::CommitCopies(); }
 
@@ -70,34 +79,8 @@ inline void LoadMatricesTransposed(uint32_t (&fragments)[4], SharedAddress row) 
   }
 }
 
-// The dot product of the one or two elements in a pair of registers.
 template <typename T>
-double RegisterDot(uint32_t a, uint32_t b) {
-  if constexpr (std::is_same_v<T, float>) {
-    return double{std::bit_cast<float>(a & ~0x1fffu)} * std::bit_cast<float>(b & ~0x1fffu);
-  } else {
-    const auto wide = [](uint16_t bits) {
-      return double{static_cast<float>(std::bit_cast<T>(bits))};
-    };
-    return wide(a) * wide(b) + wide(a >> 16) * wide(b >> 16);
-  }
-}
-
-template <typename T>
-void Mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-  const emulator::Message* lanes = emulator::ExchangeInWarp({a[0], a[1], a[2], a[3], b0, b1});
-  const int lane = threadIdx.x % 32;
-  for (int i = 0; i < 4; ++i) {
-    const emulator::Message* row = lanes + lane / 4 * 4;
-    const emulator::Message* column = lanes + (lane % 4 * 2 + i % 2) * 4;
-    double sum = c[i];
-    for (int k = 0; k < 4; ++k) {
-      sum += RegisterDot<T>(row[k][i / 2], column[k][4]);
-      sum += RegisterDot<T>(row[k][2 + i / 2], column[k][5]);
-    }
-    c[i] = sum;
-  }
-}
+void Mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
 
 inline uint32_t RoundToTf32(float value) {
   return isnan(value) ? 0x7fffe000 : (std::bit_cast<uint32_t>(value) + 0x1000) & ~0x1fffu;
