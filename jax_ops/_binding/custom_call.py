@@ -71,9 +71,17 @@ def lower(signature: Signature, call: Call, ctx: Any, operands: Sequence[Any]) -
     return [
         _rearrange(mlir.ir_constant(np.zeros((), aval.dtype)), aval.shape, [])
         if stored[name] != own[name]  # Only scratch, which nothing reads.
-        else _rearrange(value, aval.shape, positions(listed[name], own[name]))
+        else _kept_apart(_rearrange(value, aval.shape, positions(listed[name], own[name])))
         for name, value, aval in zip(result_names, results, ctx.avals_out, strict=True)
     ]
+
+
+def _kept_apart(result: Any) -> Any:
+    """Gives a result a buffer of its own.
+
+    For `x.at[:n].set(f(x[:n]))` XLA would otherwise have the kernel write over what it is reading.
+    """
+    return stablehlo.OptimizationBarrierOp([result]).results[0]
 
 
 def _is_partitioned(ctx: Any) -> bool:
