@@ -94,8 +94,15 @@ def _count_splits(options: Options, x: jax.Array) -> int:
     return max(1, min(1024 // blocks, window * block_channels * x.dtype.itemsize // 32768))
 
 
+def _is_forward_faster_on_xla(options: Options, x: jax.Array) -> bool:
+    """Small flat windows in 16 bits cost mostly addressing, which XLA works out as it compiles."""
+    return x.dtype.itemsize == 2 and options.kernel[0] == 1 and max(options.kernel) <= 3
+
+
 def _forward(options: Options, operands: Arrays, _: Wanted) -> tuple[jax.Array, None]:
     x = operands["x"]
+    if options.implementation is None and _is_forward_faster_on_xla(options, x):
+        return _pool(options, x), None
     splits = _count_splits(options, x)
     results = {"y": x.dtype, "split_sums": sum_type(x) if splits > 1 else None}
     extents = dict(zip("xyz", options.output_size, strict=True))

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 from unittest import mock
 
 import emulator
@@ -13,6 +14,7 @@ import numpy as np
 from jax_ops._binding import extension
 
 HAS_GPU = jax.default_backend() == "gpu"
+IS_HOPPER = HAS_GPU and jax.devices()[0].compute_capability == "9.0"
 CPU = jax.devices("cpu")[0]
 FLOAT_TYPES = ["float32", "bfloat16", "float16", "float64"]
 
@@ -55,6 +57,22 @@ def kernel_results(function, *arguments):
                     stack.callback(_emulator().set_reversed, False)
                 assert_same_bits(results[-1], compiled(*arguments))
     return results
+
+
+def kernels_for_a_gpu(function, *operands):
+    """Which of "forward" and "backward" are custom calls when training is lowered for a GPU."""
+    traced = jax.jit(jax.value_and_grad(lambda x: function(*x).sum())).trace(operands)
+    with mock.patch.object(extension, "_platforms_with_kernels", {"cuda"}):
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    return set(re.findall(r"custom_call @jax_ops_\w+_(\w+)_v", text))
+
+
+def kernels_launched(function, *arguments):
+    """The names of the GPU kernels in a call, as one string."""
+    from jax.experimental.mosaic.gpu import profiler
+
+    measure = profiler.Cupti(finalize=False).measure(jax.jit(function), aggregate=False)
+    return " ".join(name for name, _ in measure(*arguments)[1])
 
 
 def with_gradients(function):

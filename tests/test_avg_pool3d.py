@@ -5,7 +5,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import FLOAT_TYPES, assert_accurate, assert_close, random, with_gradients
+from harness import (
+    FLOAT_TYPES,
+    assert_accurate,
+    assert_close,
+    kernels_for_a_gpu,
+    random,
+    with_gradients,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -140,6 +147,36 @@ def test_extremes(size, kernel, stride, padding, layout, channels):
     check(size, kernel, stride, padding, layout=layout, channels=channels)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("layout", "channels"), [("NCDHW", 3), ("NDHWC", 4)])
+@pytest.mark.parametrize(
+    ("kernel", "stride", "pad"),
+    [(2, 2, 0), (3, 3, 0), (3, 3, 1), (4, 4, 0), (3, 1, 1), (4, 2, 1), (6, 1, 2)],
+)
+def test_two_axes(kernel, stride, pad, layout, channels, dtype):
+    geometry = (1, kernel, kernel), (1, stride, stride), (0, pad, pad)
+    check((17, 19, 16), *geometry, layout=layout, channels=channels, dtype=dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_more_channels_than_a_block_has_threads(dtype):
+    check((3, 9, 10), (3, 3, 3), (1, 1, 1), (1, 1, 1), layout="NDHWC", channels=602, dtype=dtype)
+
+
+@pytest.mark.parametrize("channels", [32, 300])
+@pytest.mark.parametrize(("depth", "kernel", "pad"), [(8, 2, 0), (13, 2, 1), (3, 3, 0), (4, 3, 0)])
+def test_video_heads(depth, kernel, pad, channels):
+    check(
+        (depth, 7, 14),
+        (kernel, 7, 7),
+        (1, 7, 7),
+        (pad, 0, 0),
+        layout="NDHWC",
+        channels=channels,
+        batch=2,
+    )
+
+
 @pytest.mark.parametrize("special", [np.nan, np.inf])
 @pytest.mark.parametrize(("layout", "channels"), [("NCDHW", 1), ("NDHWC", 4)])
 @pytest.mark.parametrize("regime", ["smooth", "box", "head"])
@@ -264,3 +301,18 @@ def test_the_gradient_keeps_no_residual():
 def test_bad_input(change, error, message):
     with pytest.raises(error, match=message):
         jax_ops.avg_pool3d(**{"x": np.zeros((4, 4, 4)), "kernel_size": 2} | change)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "dtype", "kernels"),
+    [
+        ((1, 3, 3), "bfloat16", {"backward"}),
+        ((1, 3, 3), "float32", {"forward", "backward"}),
+        ((2, 2, 2), "bfloat16", {"forward", "backward"}),
+    ],
+)
+def test_what_a_gpu_leaves_to_xla(kernel, dtype, kernels):
+    assert (
+        kernels_for_a_gpu(lambda x: jax_ops.avg_pool3d(x, kernel), random(0, (4, 6, 6), dtype))
+        == kernels
+    )

@@ -10,7 +10,7 @@ namespace jax_ops::pooling {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kDepth = 3;
+constexpr int kLookahead = 2;  // Planes.
 
 struct Params {
   Gather gather;
@@ -18,7 +18,113 @@ struct Params {
   Divisor patch_channels, patch_width, patch_height, channel_patches, width_patches;
   Divisor plane_threads, marches;
   int march;
-  int64_t lookahead;  // In bytes.
+  int lookahead;
+};
+
+// Sums N adjacent elements over a box of each plane, kTaps by kTaps taps at a time. Without
+// kLoops that is the whole box, and all but the loads and the additions is worked out once.
+template <typename T, int N, bool kBackward, int kTaps, bool kLoops>
+class PlaneBox {
+ public:
+  using S = Sum<T>;
+  static constexpr int kSize = N;
+
+  // `first` is the box's corner in plane 0. Planes up to `planes_end` will be summed.
+  __device__ PlaneBox(const Gather& g, const T* first, Taps rows, Taps columns, int planes_end,
+                      int lookahead)
+      : g_(g),
+        first_(reinterpret_cast<const char*>(first)),
+        rows_(rows),
+        columns_(columns),
+        lookahead_(lookahead),
+        prefetch_end_(
+            ptx::Opaque(lookahead && rows.count && columns.count ? planes_end - lookahead : 0)),
+        last_tap_(ptx::Opaque((rows.count - 1) * g.source_row + (columns.count - 1) * g.channels)) {
+    if (kBackward) Weigh(0, 0);
+  }
+
+  __device__ static bool IsIdle() { return false; }
+
+  __device__ void SumPlane(int z, S (&sums)[N]) {
+    const char* const plane = first_ + static_cast<unsigned>(z) * g_.plane_bytes;
+    if (z < prefetch_end_) Prefetch(plane + lookahead_ * g_.plane_bytes);
+    if constexpr (kLoops) {
+      SumChunks(plane, sums);
+    } else {
+      SumTaps(plane, rows_.count, columns_.count, sums);
+    }
+  }
+
+ private:
+  // Most taps are a neighbour's too, so few of a thread's loads in flight are new ones from DRAM.
+  // Asking for a later plane makes up for that.
+  __device__ void Prefetch(const char* plane) const {
+    const char* const tap = plane + uint64_t{last_tap_} * sizeof(T);
+    ptx::PrefetchToL2(tap);
+    if (!kBackward && g_.height.stride > 1 && rows_.count > 1)
+      ptx::PrefetchToL2(tap - g_.row_bytes);
+  }
+
+  __device__ void Weigh(int y0, int x0) {
+#pragma unroll
+    for (int y = 0; y < kTaps; ++y) row_weights_[y] = g_.Weight<S>(g_.height, rows_.first + y0 + y);
+#pragma unroll
+    for (int x = 0; x < kTaps; ++x)
+      column_weights_[x] = g_.Weight<S>(g_.width, columns_.first + x0 + x);
+  }
+
+  __device__ void SumChunks(const char* row, S (&sums)[N]) {
+#pragma unroll
+    for (S& sum : sums) sum = 0;
+    S stretch[N] = {};
+    int chunks = 0;
+#pragma unroll 1
+    for (int y = 0; y < rows_.count; y += kTaps, row += kTaps * g_.row_bytes) {
+#pragma unroll 1
+      for (int x = 0; x < columns_.count; x += kTaps) {
+        if (kBackward && !g_.uniform) Weigh(y, x);
+        S chunk[N];
+        SumTaps(row + x * g_.column_bytes, rows_.count - y, columns_.count - x, chunk);
+#pragma unroll
+        for (int i = 0; i < N; ++i) stretch[i] += chunk[i];
+        if (++chunks < kStretch) continue;
+        chunks = 0;
+#pragma unroll
+        for (int i = 0; i < N; ++i) sums[i] += stretch[i], stretch[i] = 0;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < N; ++i) sums[i] += stretch[i];
+  }
+
+  __device__ void SumTaps(const char* row, int rows, int columns, S (&sums)[N]) const {
+    Vector<T, N> taps[kTaps][kTaps] = {};
+#pragma unroll
+    for (int y = 0; y < kTaps; ++y, row += g_.row_bytes) {
+      const char* tap = row;
+#pragma unroll
+      for (int x = 0; x < kTaps; ++x, tap += g_.column_bytes) {
+        if (y < rows && x < columns) taps[y][x] = Vector<T, N>::Load(tap);
+      }
+    }
+#pragma unroll
+    for (int tap = 0; tap < kTaps * kTaps; ++tap) {
+      const int y = tap / kTaps, x = tap % kTaps;
+      const S weight = kBackward ? row_weights_[y] * column_weights_[x] : 1;
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        const S term = weight * taps[y][x][i];
+        sums[i] = tap == 0 ? term : sums[i] + term;
+      }
+    }
+  }
+
+  const Gather& g_;
+  const char* first_;
+  Taps rows_, columns_;
+  int lookahead_, prefetch_end_;
+  unsigned last_tap_;
+  S row_weights_[kTaps], column_weights_[kTaps];
 };
 
 template <typename T, int N, bool kBackward, int kTaps, bool kLoops>
@@ -47,25 +153,22 @@ __global__ void __launch_bounds__(kThreads, kLoops || kTaps == 3 ? 2
   const T* const corner = static_cast<const T*>(g.source) +
                           volume * g.depth.sources * g.source_plane +
                           (rows.first * g.source_row + columns.first * g.channels + c);
-  using Box = PlaneBox<T, N, kBackward, kTaps, kTaps, kLoops>;
+  using Box = PlaneBox<T, N, kBackward, kTaps, kLoops>;
   const int first = (column - volume * p.marches.value()) * p.march,
             end = min(first + p.march, g.depth.results);
-  DepthMarch<kBackward, Box, kDepth> march(g, Box(g, corner, rows, columns), first, end,
-                                           p.lookahead);
+  const Taps planes = g.depth.TapsOf<kBackward>(Taps{first, end - first});
+  Box box(g, corner, rows, columns, planes.first + planes.count, p.lookahead);
 
   T* result = static_cast<T*>(g.result) + (volume * g.depth.results + first) * g.result_plane +
               (h * g.result_row + w * g.channels + c);
-  const S factor =
-      !kBackward ? g.PlaneDivisor<S>(h, w)
-                 : g.UniformWeight<S>() * (kTaps == 1 ? g.Weight<S>(g.width, columns.first) : 1);
-  for (int d = first; d < end; ++d, result += g.result_plane) {
-    S sums[N];
-    march.Sum(d, sums);
+  const S factor = !kBackward ? g.PlaneDivisor<S>(h, w) : g.UniformWeight<S>();
+  March<kBackward>(g, box, {first, end - first}, [&](int d, S(&sums)[N]) {
     const S divisor = factor * g.DepthDivisor<S>(d);
 #pragma unroll
     for (S& sum : sums) sum = kBackward ? sum * factor : Divide<T>(sum, divisor);
     Vector<T, N>::From(sums).Store(result);
-  }
+    result += g.result_plane;
+  });
 }
 
 // The largest piece, of at most `most`, that cuts `total` nearly evenly.
@@ -95,9 +198,9 @@ cudaError_t LaunchTyped(const Gather& g, cudaStream_t stream) {
     if (taps <= 2) kernel = ColumnsKernel<T, N, kBackward, 2, false>;
     if (taps == 1 && kBackward) kernel = ColumnsKernel<T, N, true, 1, false>;
   }
-  p.lookahead = overlaps || kBackward ? kLookahead : 0 * g.plane_bytes;
+  p.lookahead = overlaps || kBackward ? kLookahead : 0;
   const int64_t marchers = g.volumes * p.plane_threads.value();
-  p.march = ChooseMarch(g, marchers, ResidentBlocks(kernel, kThreads) * kThreads);
+  p.march = ChooseMarch(g, marchers, ResidentBlocks(kernel, kThreads) * kThreads, /*startup=*/0.5);
   p.marches = Divisor(CeilDiv(g.depth.results, p.march));
   return Launch(kernel, {CeilDiv(marchers * p.marches.value(), kThreads), kThreads}, stream, p);
 }

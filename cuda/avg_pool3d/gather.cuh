@@ -47,10 +47,20 @@ struct Axis : PoolAxis {
     }
   }
 
+  // The sources of consecutive results.
+  template <bool kBackward>
+  __host__ __device__ Taps TapsOf(Taps results) const {
+    const int first = TapsOf<kBackward>(results.first).first;
+    const Taps last = TapsOf<kBackward>(results.first + results.count - 1);
+    return {first, max(min(last.first + last.count, sources) - first, 0)};
+  }
+
   __host__ __device__ int Count(int window) const {
     const int start = window * stride - pad_low;
     return min(start + kernel, counted_end) - max(start, counted_begin);
   }
+
+  __host__ __device__ bool IsWhole(int window) const { return Count(window) == kernel; }
 
   // The most sources that `count` consecutive results can need.
   int64_t Reach(int64_t count, bool backward) const {
@@ -68,9 +78,9 @@ struct Gather {
   Axis depth, height, width;
   double divisor;  // Where every window has the same; 0 otherwise.
   bool uniform;
+  float narrow_divisor;
   int source_row, result_row, source_plane, result_plane;
   int64_t column_bytes, row_bytes, plane_bytes;  // In the source.
-  int width_taps;                                // Like width.most_taps, had the row no ends.
 
   explicit Gather(const AvgPool3dArgs& args)
       : source(args.source),
@@ -87,15 +97,19 @@ struct Gather {
         result_plane(height.results * result_row),
         column_bytes(int64_t{channels} * SizeOf(args.type)),
         row_bytes(column_bytes * width.sources),
-        plane_bytes(row_bytes * height.sources),
-        width_taps(args.backward ? CeilDiv(width.kernel, width.stride) : width.kernel) {
+        plane_bytes(row_bytes * height.sources) {
     for (const Axis* axis : {&depth, &height, &width}) {
-      const bool all_whole =
-          axis->Count(0) == axis->kernel && axis->Count(axis->output - 1) == axis->kernel;
+      const bool all_whole = axis->IsWhole(0) && axis->IsWhole(axis->output - 1);
       divisor *= all_whole || axis->output == 1 ? axis->Count(0) : 0;
     }
     if (args.divisor_override != 0) divisor = args.divisor_override;
-    uniform = divisor != 0;
+    uniform = divisor != 0, narrow_divisor = divisor;
+  }
+
+  template <typename S>
+  __device__ S UniformDivisor() const {
+    if constexpr (sizeof(S) == 4) return narrow_divisor;
+    return divisor;
   }
 
   // Backward, a source is multiplied by the Weight of each axis, and by UniformWeight.
@@ -106,13 +120,13 @@ struct Gather {
 
   template <typename S>
   __device__ S UniformWeight() const {
-    return uniform ? 1 / static_cast<S>(divisor) : S{1};
+    return uniform ? 1 / UniformDivisor<S>() : S{1};
   }
 
   // Forward, a sum is divided by PlaneDivisor times DepthDivisor.
   template <typename S>
   __device__ S PlaneDivisor(int h, int w) const {
-    if (uniform) return divisor;
+    if (uniform) return UniformDivisor<S>();
     return static_cast<S>(height.Count(h)) * static_cast<S>(width.Count(w));
   }
 
@@ -131,10 +145,11 @@ __device__ Sum<T> Divide(Sum<T> sum, Sum<T> divisor) {
   return remainder == remainder ? fma(remainder, inverse, quotient) : quotient;
 }
 
-// The three kernels. avg_pool3d.cu chooses among them.
+// avg_pool3d.cu chooses among these. The first takes anything, also from the others.
 cudaError_t LaunchColumns(const AvgPool3dArgs& args, cudaStream_t stream);
-bool FitsRows(const AvgPool3dArgs& args);
-cudaError_t LaunchRows(const AvgPool3dArgs& args, cudaStream_t stream);
+bool FitsDirect(const AvgPool3dArgs& args);
+cudaError_t LaunchDirect(const AvgPool3dArgs& args, cudaStream_t stream);
+cudaError_t LaunchStrips(const AvgPool3dArgs& args, cudaStream_t stream);
 cudaError_t LaunchWindows(const AvgPool3dArgs& args, cudaStream_t stream);
 
 }  // namespace jax_ops::pooling

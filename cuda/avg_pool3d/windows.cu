@@ -155,6 +155,44 @@ __global__ void __launch_bounds__(kThreads, 2) WindowsKernel(const __grid_consta
   if (p.splits == 1) Vector<T, N>::From(means).Store(static_cast<T*>(g.result) + output);
 }
 
+// For windows that overlap only along a short depth: a block takes every depth of one place, and
+// sums each plane once. A team is one plane's `lanes` threads.
+template <typename T, int N>
+__global__ void __launch_bounds__(kThreads, 4) PlanesKernel(const __grid_constant__ Params p) {
+  __shared__ Total<T> plane_sums[N][kThreads];
+  const Gather& g = p.gather;
+  const int places = g.height.results * g.width.results, z = threadIdx.x / p.lanes;
+  const int channel = (blockIdx.x % p.channel_tiles * p.lanes + threadIdx.x % p.lanes) * N;
+  const int place = blockIdx.x / p.channel_tiles % places;
+  const int64_t volume = blockIdx.x / p.channel_tiles / places;
+  const auto index_at = [&](int d) { return (volume * g.depth.results + d) * places + place; };
+  Total<T> sums[N] = {};
+  if (z < g.depth.sources && channel < g.channels) {
+    Window plane(g, index_at(0));  // The first window starts in plane 0.
+    plane.planes = {0, 1};
+    AddTaps(p, plane,
+            static_cast<const T*>(g.source) + plane.first_source + int64_t{z} * g.source_plane +
+                channel,
+            0, 1, sums);
+  }
+#pragma unroll
+  for (int i = 0; i < N; ++i) plane_sums[i][threadIdx.x] = sums[i];
+  __syncthreads();  // Every plane's sums are written.
+  for (int d = z; d < g.depth.results && channel < g.channels; d += blockDim.x / p.lanes) {
+    const Window window(g, index_at(d));
+    Sum<T> means[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      Total<T> sum = 0;
+#pragma unroll 1
+      for (int tap = 0; tap < window.planes.count; ++tap)
+        sum += plane_sums[i][(window.planes.first + tap) * p.lanes + threadIdx.x % p.lanes];
+      means[i] = Divide<T>(sum, window.divisor);
+    }
+    Vector<T, N>::From(means).Store(static_cast<T*>(g.result) + index_at(d) * g.channels + channel);
+  }
+}
+
 // A warp adds the splits of one output.
 template <typename T>
 __global__ void __launch_bounds__(kThreads) MergeKernel(const __grid_constant__ Params p) {
@@ -180,6 +218,17 @@ cudaError_t LaunchTyped(const Gather& g, const AvgPool3dArgs& args, cudaStream_t
   p.by_height = Divisor(g.height.most_taps);
   const int vectors = g.channels / N;
   for (p.lanes = 1; p.lanes < std::min(vectors, kWarpSize);) p.lanes *= 2;
+  if constexpr (N > 1) {
+    if (g.depth.overlaps && p.splits == 1 && g.depth.sources <= 32 && vectors >= 8 &&
+        g.height.most_taps * g.width.most_taps <= 256) {
+      while (p.lanes * g.depth.sources > kThreads) p.lanes /= 2;
+      p.channel_tiles = CeilDiv(vectors, p.lanes);
+      return Launch(PlanesKernel<T, N>,
+                    {p.windows / g.depth.results * p.channel_tiles,
+                     RoundUp(p.lanes * g.depth.sources, kWarpSize)},
+                    stream, p);
+    }
+  }
   p.channel_tiles = CeilDiv(vectors, p.lanes);
   const int64_t teams = p.windows * p.channel_tiles;
   if (teams / g.volumes > INT_MAX) return LaunchColumns(args, stream);

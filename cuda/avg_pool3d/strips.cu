@@ -1,0 +1,249 @@
+// Pooling for few channels, and for large overlapping windows.
+//
+// A thread owns a strip (strip.cuh) and marches along depth, summing along the height and the depth
+// in registers. Its sums then go through shared memory to the threads that own strips of results,
+// for the sum along the width. Neighbouring threads move neighbouring elements whatever the width
+// and the alignment. An element costs kD + kH + kW additions, not kD * kH * kW.
+
+#include "avg_pool3d/strip.cuh"
+
+namespace jax_ops::pooling {
+namespace {
+
+constexpr int kThreads = 256;  // At most.
+
+// Before Hopper the same code takes more registers.
+#if __CUDA_ARCH__ >= 900
+constexpr int kMostBlocks = 4;
+#else
+constexpr int kMostBlocks = 2;
+#endif
+
+// A block takes `strips` strips of rows, one after another through the volumes.
+struct Tiling {
+  int strips = 0, width, channels;  // The width is in results.
+  int source_width, threads;
+};
+
+struct Params {
+  Gather gather;
+  Tiling tile;
+  Divisor channel_tiles, width_tiles, marches, plane_strips;
+  Divisor by_channels, by_source_width, by_width;
+  int channels;  // Here and in the tiling, counted in what one thread takes.
+  int march, lead;
+  int64_t result_row_bytes;
+};
+
+// A thread's strip, of the sources or of the results.
+struct Place {
+  int64_t volume;
+  int strip, row, column, channel;  // Only the strip counts from the block's first.
+  bool exists;
+
+  __device__ Place(const Params& p, int64_t first_strip, const Divisor& width, Taps columns,
+                   int first_channel) {
+    const auto [pixel, c] = p.by_channels.DivMod(threadIdx.x);
+    const auto [s, x] = width.DivMod(pixel);
+    volume = p.plane_strips.DivideWide(first_strip + s);
+    row = static_cast<int>(first_strip + s - volume * p.plane_strips.value()) * kStrip - p.lead;
+    strip = s, column = columns.first + x, channel = first_channel + c;
+    exists =
+        s < p.tile.strips && volume < p.gather.volumes && x < columns.count && channel < p.channels;
+  }
+};
+
+// A thread has two buffers in shared memory, so that one barrier a step is enough.
+template <typename Strip>
+struct Exchange {
+  using S = typename Strip::S;
+  static constexpr int N = kVectorSize<S>, kBufferBytes = Strip::kSize * sizeof(S);
+  static constexpr int kPitch = 2 * kBufferBytes + 16;  // Which spreads the threads over the banks.
+
+  __device__ static void Write(ptx::SharedAddress place, const S (&sums)[Strip::kSize]) {
+#pragma unroll
+    for (int r = 0; r < Strip::kSize; r += N)
+      ptx::StoreShared(place + r * sizeof(S), Vector<S>::From(sums + r));
+  }
+
+  __device__ static void Add(ptx::SharedAddress place, S (&sums)[Strip::kSize]) {
+#pragma unroll
+    for (int r = 0; r < Strip::kSize; r += N) {
+      const auto piece = ptx::LoadShared<Vector<S>>(place + r * sizeof(S));
+#pragma unroll
+      for (int i = 0; i < N; ++i) sums[r + i] += piece[i];
+    }
+  }
+};
+
+template <typename Strip, int kBlocks>
+__global__ void __launch_bounds__(kThreads, std::min(kBlocks, kMostBlocks))
+    StripsKernel(const __grid_constant__ Params p) {
+  using T = typename Strip::T;
+  using S = Sum<T>;
+  using Sums = Exchange<Strip>;
+  constexpr int N = Strip::kChannels;
+  constexpr bool kBackward = Strip::kBackward;
+  const Gather& g = p.gather;
+  int digits = blockIdx.x;
+  const auto take = [&](const Divisor& base, int size, int total) {
+    const auto [rest, digit] = base.DivMod(digits);
+    digits = rest;
+    return Taps{digit * size, min(size, total - digit * size)};
+  };
+  const int channel = take(p.channel_tiles, p.tile.channels, p.channels).first;
+  const Taps columns = take(p.width_tiles, p.tile.width, g.width.results);
+  const Taps planes = take(p.marches, p.march, g.depth.results);
+  const Taps source_columns = g.width.TapsOf<kBackward>(columns);
+  const int64_t first_strip = int64_t{digits} * p.tile.strips;
+
+  const Place from(p, first_strip, p.by_source_width, source_columns, channel);
+  Strip strip(g, from.exists,
+              static_cast<const T*>(g.source) + from.volume * g.depth.sources * g.source_plane +
+                  (from.column * g.channels + from.channel * N),
+              from.row, g.UniformWeight<S>() * g.Weight<S>(g.width, from.column));
+
+  const Place to(p, first_strip, p.by_width, columns, channel);
+  const Taps taps = g.width.TapsOf<kBackward>(to.column);
+  const int begin = max(-to.row, 0), end = min(g.height.results - to.row, kStrip);
+  const unsigned result_rows = ptx::Opaque(to.exists ? (1 << end) - (1 << begin) : 0);
+  T* result = static_cast<T*>(g.result) +
+              (to.volume * g.depth.results + planes.first) * g.result_plane +
+              (int64_t{to.row} * g.result_row + to.column * g.channels + to.channel * N);
+
+  const ptx::SharedAddress memory = ptx::ToShared(DynamicSharedMemory());
+  const int first_tap =
+      (to.strip * p.tile.source_width + taps.first - source_columns.first) * p.tile.channels +
+      to.channel - channel;
+  const ptx::SharedAddress write = ptx::Opaque(memory + Sums::kPitch * threadIdx.x),
+                           read = ptx::Opaque(memory + Sums::kPitch * first_tap);
+  const int tap_count = ptx::Opaque(taps.count);
+  // Most strips have one divisor for all their rows.
+  const bool is_even =
+      g.uniform || (g.height.IsWhole(to.row) && g.height.IsWhole(to.row + end - 1));
+  const int uneven_row = ptx::Opaque(is_even ? -1 : to.row);
+  const S divisor = is_even ? g.PlaneDivisor<S>(to.row, to.column) : g.width.Count(to.column);
+  strip.MarchThrough(planes, [&](int d, S(&sums)[Strip::kSize]) {
+    const int buffer = d % 2u * Sums::kBufferBytes;
+    if (!strip.IsIdle()) Sums::Write(write + buffer, sums);
+    __syncthreads();  // This plane's sums are written, and the last plane's have been read.
+    const unsigned wanted = ptx::Opaque(result_rows);
+    if (!wanted) return;
+    ptx::SharedAddress tap = read + buffer;
+    SumSteps<Strip::kIsLong>(tap_count, sums, [&](int, S(&total)[Strip::kSize]) {
+      Sums::Add(tap, total);
+      tap += Sums::kPitch * p.tile.channels;
+    });
+    if constexpr (!kBackward) {
+      const S count = divisor * g.DepthDivisor<S>(d);
+      const int row = ptx::Opaque(uneven_row);
+      if (row < 0) {
+#pragma unroll
+        for (S& sum : sums) sum = Divide<T>(sum, count);
+      } else {
+#pragma unroll
+        for (int i = 0; i < Strip::kSize; ++i)
+          sums[i] = Divide<T>(sums[i], count * g.height.Count(row + i / N));
+      }
+    }
+    char* place = reinterpret_cast<char*>(result);
+#pragma unroll
+    for (int r = 0; r < kStrip; ++r, place += p.result_row_bytes) {
+      if (wanted & 1 << r) Vector<T, N>::From(sums + r * N).Store(place);
+    }
+    result += g.result_plane;
+  });
+}
+
+// The cheapest tiling, by a rough count of instructions. It has no strips if none fits.
+Tiling ChooseTiling(const Gather& g, bool backward, int all_channels) {
+  const int element_bytes = g.column_bytes / all_channels;
+  Tiling best;
+  double best_cost = kInfinity<double>;
+  const auto consider = [&](int channels, int width) {
+    const int64_t source_width = g.width.Reach(width, backward);
+    const int64_t lanes = std::max<int64_t>(source_width, width) * channels;
+    const bool is_contiguous = channels == all_channels;
+    // Each separate piece of memory wastes about a sector.
+    const double pieces = !is_contiguous ? source_width + width : width < g.width.results ? 2 : 0;
+    const double traffic = (source_width + width) * channels * element_bytes + 32 * pieces;
+    for (int strips = 1; strips * lanes <= kThreads; strips += CeilDiv(strips, 8)) {
+      const int threads = RoundUp(strips * lanes, 32);
+      const double block = 8.0 * threads + 12 * RoundUp(strips * source_width * channels, 32) +
+                           8 * RoundUp(strips * width * channels, 32) + 2 * strips * traffic;
+      // A multiprocessor holds only so many blocks, and large ones wait longer at their barriers.
+      const double size = std::max(128.0 / threads, 1 + threads / 2000.0);
+      const double cost =
+          block * size / strips * CeilDiv(g.width.results, width) * CeilDiv(all_channels, channels);
+      if (cost < best_cost)
+        best = {strips, width, channels, static_cast<int>(source_width), threads}, best_cost = cost;
+    }
+  };
+  for (int most = 8; most <= kThreads; most *= 2) {
+    const int channels = std::min(most, all_channels);
+    for (int pieces = 1; pieces <= g.width.results; pieces += CeilDiv(pieces, 8))
+      consider(channels, CeilDiv(g.width.results, pieces));
+    if (channels == all_channels) break;
+  }
+  return best;
+}
+
+template <typename Strip, int kBlocks>
+cudaError_t LaunchWith(const AvgPool3dArgs& args, cudaStream_t stream) {
+  const Gather g(args);
+  const int channels = g.channels / Strip::kChannels;
+  const Tiling tile = ChooseTiling(g, args.backward, channels);
+  if (tile.strips == 0) return LaunchColumns(args, stream);
+  Params p{g, tile};
+  p.channels = channels;
+  p.lead = Strip::Lead(g.height), p.result_row_bytes = int64_t{g.result_row} * SizeOf(args.type);
+  p.channel_tiles = Divisor(CeilDiv(channels, tile.channels));
+  p.width_tiles = Divisor(CeilDiv(g.width.results, tile.width));
+  p.plane_strips = Divisor(CeilDiv(g.height.results + p.lead, kStrip));
+  p.by_channels = Divisor(tile.channels), p.by_width = Divisor(tile.width);
+  p.by_source_width = Divisor(tile.source_width);
+  const auto kernel = StripsKernel<Strip, kBlocks>;
+  const size_t shared_bytes = tile.threads * Exchange<Strip>::kPitch;
+  const int64_t marchers = CeilDiv(g.volumes * p.plane_strips.value(), tile.strips) *
+                           p.width_tiles.value() * p.channel_tiles.value();
+  const int resident = ResidentBlocks(kernel, tile.threads, shared_bytes);
+  p.march = ChooseMarch(g, marchers, resident, /*startup=*/1);
+  p.marches = Divisor(CeilDiv(g.depth.results, p.march));
+  return Launch(kernel, {marchers * p.marches.value(), tile.threads, shared_bytes}, stream, p);
+}
+
+// The smallest strip that the geometry fits, since a larger one takes registers and time.
+template <typename T, bool kBackward>
+cudaError_t LaunchTyped(const AvgPool3dArgs& args, cudaStream_t stream) {
+  const Gather g(args);
+  const auto fits = [&](int stride, int kernel, int depth) {
+    return g.height.stride == stride && g.height.kernel <= kernel &&
+           std::max(g.depth.kernel, g.depth.stride) <= depth && g.width.most_taps <= kStretch;
+  };
+  if constexpr (sizeof(T) == 2) {
+    if (g.channels % 2 == 0 && AreAligned(4, g.source, g.result)) {
+      if (fits(1, 3, 1)) return LaunchWith<SlidingStrip<T, 2, kBackward, 1, 3, 1>, 3>(args, stream);
+      if (fits(1, 3, 3)) return LaunchWith<SlidingStrip<T, 2, kBackward, 1, 3>, 2>(args, stream);
+      if (fits(2, 3, 3)) return LaunchWith<SlidingStrip<T, 2, kBackward, 2, 3>, 2>(args, stream);
+    }
+  }
+  if constexpr (sizeof(T) < 8) {
+    if (fits(1, 3, 3))
+      return LaunchWith<SlidingStrip<T, 1, kBackward, 1, 3>, kBackward ? 3 : 4>(args, stream);
+    if (fits(1, 7, 7)) return LaunchWith<SlidingStrip<T, 1, kBackward, 1, 7>, 2>(args, stream);
+    if (fits(1, 11, 11)) return LaunchWith<SlidingStrip<T, 1, kBackward, 1, 11>, 1>(args, stream);
+    if (fits(2, 3, 3)) return LaunchWith<SlidingStrip<T, 1, kBackward, 2, 3>, 3>(args, stream);
+    if (fits(2, 4, 4)) return LaunchWith<SlidingStrip<T, 1, kBackward, 2, 4>, 3>(args, stream);
+  }
+  return LaunchWith<LoopingStrip<T, kBackward>, sizeof(T) < 8 ? 2 : 1>(args, stream);
+}
+
+}  // namespace
+
+cudaError_t LaunchStrips(const AvgPool3dArgs& args, cudaStream_t stream) {
+  return DispatchFloat(args.type, [&]<typename T>() {
+    return args.backward ? LaunchTyped<T, true>(args, stream) : LaunchTyped<T, false>(args, stream);
+  });
+}
+
+}  // namespace jax_ops::pooling
