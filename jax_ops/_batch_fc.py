@@ -1,13 +1,17 @@
 """A fully connected layer for each slot."""
 
+import functools
+import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_ops._arguments.batch_fc import Activation, Options, parse
 from jax_ops._arguments.common import Implementation, sum_type
 from jax_ops._binding import Arrays, Kernel, Signature, Wanted, differentiable
+from jax_ops._sharding import count_possible_shards, leading_spec, leave_to_compiler
 from jax_ops.reference import _batch_fc as reference
 
 _PARTIALS_BYTES = 4_000_000
@@ -35,16 +39,22 @@ def batch_fc(
       precision: float32 products use TF32 unless this, or `jax.default_matmul_precision`, is
         `"highest"`.
       implementation: `"cuda"`, `"xla"`, or None for the kernel on an NVIDIA GPU and XLA elsewhere.
-        None also leaves wide layers to XLA, whose matrix product is faster there.
+        None also leaves wide layers and most plain forward products to XLA, which is faster.
 
     Returns:
       `[S, N, O]`, or `[N, S, O]` with `slot_axis=1`.
     """
     options, x, weight, bias = parse(**locals())
     narrow = _fits_narrow(weight)
-    if implementation == "xla" or (implementation is None and not narrow):
+    kernels_win = narrow or _is_bound_by_launches(options, x, weight)
+    if implementation == "xla" or (implementation is None and not kernels_win):
         return reference.compute(options, x, weight, bias)
-    return _compute(options._replace(narrow=narrow), {"x": x, "weight": weight, "bias": bias})
+    shards = math.gcd(
+        x.shape[1 - options.slot_axis], count_possible_shards(x, 1 - options.slot_axis)
+    )
+    return _compute(
+        options._replace(narrow=narrow), shards, {"x": x, "weight": weight, "bias": bias}
+    )
 
 
 def _fits_narrow(weight: jax.Array) -> bool:
@@ -52,6 +62,31 @@ def _fits_narrow(weight: jax.Array) -> bool:
     i, o = (-(-n // 16) * 16 for n in weight.shape[1:])
     size = weight.dtype.itemsize
     return i * o <= 8192 and i * o * size <= 24576 and (i + o) * size <= 640 and max(i, o) <= 256
+
+
+def _is_bare_product(options: Options, weight: jax.Array) -> bool:
+    """Whether the layer is a product on the tensor cores with nothing after it, XLA's best case."""
+    is_exact = weight.dtype == jnp.float64 or (
+        weight.dtype == jnp.float32 and options.full_precision
+    )
+    return not is_exact and not options.activation
+
+
+def _is_bound_by_launches(options: Options, x: jax.Array, weight: jax.Array) -> bool:
+    """Whether a wide layer is so little work that one backward launch beats XLA's three."""
+    instances, widths = x.shape[1 - options.slot_axis], weight.shape[1:]
+    return (
+        _is_bare_product(options, weight)
+        and weight.dtype == jnp.float32
+        and all(width % 4 == 0 for width in widths)
+        and max(instances, *widths) <= 256
+        and instances * weight.size <= 200_000_000
+    )
+
+
+def _is_forward_faster_on_xla(options: Options, weight: jax.Array) -> bool:
+    _, inputs, outputs = weight.shape
+    return _is_bare_product(options, weight) and (options.slot_axis == 1 or inputs * outputs > 48)
 
 
 def _backward_reference(
@@ -88,6 +123,8 @@ _forward_kernels, _backward_kernels = zip(_kernels("sn"), _kernels("ns"), strict
 
 
 def _forward(options: Options, operands: Arrays, _: Wanted) -> tuple[jax.Array, Arrays]:
+    if options.implementation is None and _is_forward_faster_on_xla(options, operands["weight"]):
+        return reference.compute(options, **operands), operands
     kernel = _forward_kernels[options.slot_axis]
     return kernel(options, operands, {"y": operands["x"].dtype})["y"], operands
 
@@ -96,7 +133,9 @@ def _backward(options: Options, saved: Arrays, y_grad: jax.Array, wanted: Wanted
     slots, inputs, outputs = saved["weight"].shape
     split_bytes = max(1, slots * (inputs + 1) * outputs * sum_type(y_grad).itemsize)
     instances = y_grad.shape[1 - options.slot_axis]
-    splits = min(_PARTIALS_BYTES // split_bytes, instances // _LEAST_INSTANCES_PER_SPLIT)
+    splits = min(
+        _PARTIALS_BYTES // (split_bytes * options.pieces), instances // _LEAST_INSTANCES_PER_SPLIT
+    )
     results = _backward_kernels[options.slot_axis](
         options,
         {**saved, "y_grad": y_grad},
@@ -111,4 +150,30 @@ def _backward(options: Options, saved: Arrays, y_grad: jax.Array, wanted: Wanted
     return {name: results[f"{name}_grad"] for name in wanted}
 
 
-_compute = jax.jit(differentiable(_forward, _backward), static_argnums=0)
+_layers = differentiable(_forward, _backward)
+
+
+def _in_shards(options: Options, shards: int, operands: Arrays) -> jax.Array:
+    """Makes each shard of the instances a batch element, which is what devices can divide.
+
+    Each shard has its own gradient of the parameters, and `vmap` adds those up.
+    """
+    x, parameters = operands["x"], {name: operands[name] for name in ("weight", "bias")}
+    slots, _, outputs = parameters["weight"].shape
+    options = options._replace(pieces=shards if options.slot_axis else shards * slots)
+    size, inputs = x.shape[1 - options.slot_axis] // shards, x.shape[2]
+    run = jax.vmap(lambda x, parameters: _layers(options, {"x": x, **parameters}), (0, None))
+    if options.slot_axis:
+        y = run(x.reshape(shards, size, slots, inputs), parameters)
+    else:  # The slots lie outside the shards, so they must become a batch axis too.
+        one_slot = jax.tree.map(lambda array: array[:, None], parameters)
+        y = jax.vmap(run)(x.reshape(slots, shards, 1, size, inputs), one_slot)
+    return y.reshape(*x.shape[:2], outputs)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _compute(options: Options, shards: int, operands: Arrays) -> jax.Array:
+    if shards == 1 or not operands["x"].size:
+        return _layers(options, operands)
+    run = functools.partial(_in_shards, options, shards)
+    return leave_to_compiler(run, operands, leading_spec(operands["x"], 2))

@@ -1,5 +1,6 @@
 """Helpers for meshes with Explicit axes, where a sharding is part of an array's type."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,15 @@ def leave_to_compiler(function: Callable[..., Any], operands: Any, result_specs:
             function, axes=mesh.explicit_axes, out_sharding=result_specs
         )
         return automatic(operands)
+
+
+def count_possible_shards(x: jax.Array, axis: int) -> int:
+    """Among how many devices the compiler may divide an axis, as far as tracing can tell."""
+    sharding = jax.typeof(x).sharding
+    mesh = jax.sharding.get_abstract_mesh() if sharding.mesh.empty else sharding.mesh
+    spec = sharding.spec[axis]
+    explicit = (spec,) if isinstance(spec, str) else spec or ()
+    return math.prod(mesh.shape[name] for name in (*mesh.auto_axes, *explicit))
 
 
 def leading_spec(x: jax.Array, rank: int) -> PartitionSpec:

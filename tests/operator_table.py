@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from harness import random
+from jax.sharding import PartitionSpec as P
 
 import jax_ops
 
@@ -25,6 +26,9 @@ class Operator:
             jnp.asarray(random(seed + i, (*leading, *s), scale=0.7))
             for i, s in enumerate(self.shapes)
         ]
+
+    def specs(self):
+        return tuple(P() if axis is None else P(*[None] * axis, "x") for axis in self.axes)
 
     def using(self, implementation):
         return functools.partial(self.function, implementation=implementation)
@@ -102,6 +106,15 @@ OPERATORS = {
     "segment_sigmoid_mean": Operator(
         lambda x, **kw: jax_ops.segment_sigmoid_mean(x, [3, 4], **kw), [(8, 7)], [0]
     ),
+}
+
+BY_INSTANCES = {
+    f"slot_axis={axis}": Operator(
+        functools.partial(jax_ops.batch_fc, slot_axis=axis, precision="highest"),
+        [(16, 3, 5) if axis else (3, 16, 5), (3, 5, 2), (3, 2)],
+        [1 - axis, None, None],
+    )
+    for axis in (0, 1)
 }
 
 

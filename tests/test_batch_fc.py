@@ -5,7 +5,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import assert_accurate, assert_close, assert_same_bits, random, with_gradients
+from harness import (
+    assert_accurate,
+    assert_close,
+    assert_same_bits,
+    kernels_for_a_gpu,
+    random,
+    with_gradients,
+)
 
 import jax_ops
 
@@ -94,12 +101,45 @@ def test_activations(activation, kind, widths):
     check(2, 70, *widths, activation=activation, slot_axis=1, **TYPES[kind])
 
 
+@pytest.mark.parametrize("widths", [(3, 5), (16, 8), (21, 14)], ids=str)
+@pytest.mark.parametrize("kind", ["float16", "float32", "float64"])
+def test_tiny_layers_that_start_at_every_alignment(kind, widths):
+    check(4, 1201, *widths, activation="gelu", **TYPES[kind])
+
+
+@pytest.mark.parametrize(
+    ("instances", "widths", "options", "kernels"),
+    [
+        (1000, (4, 9), {}, {"forward", "backward"}),
+        (1000, (9, 32), {}, {"backward"}),
+        (1000, (9, 32), {"activation": "silu"}, {"forward", "backward"}),
+        (1000, (9, 32), {"precision": "highest"}, {"forward", "backward"}),
+        (100, (256, 256), {}, {"backward"}),
+        (1000, (256, 256), {}, set()),
+    ],
+)
+def test_what_a_gpu_leaves_to_xla(instances, widths, options, kernels):
+    operands = (
+        random(0, (2, instances, widths[0])),
+        random(1, (2, *widths)),
+        random(2, (2, widths[1])),
+    )
+    arguments = operands, random(3, (2, instances, widths[1]))
+    chosen, plain = (
+        jax.jit(with_gradients(functools.partial(jax_ops.batch_fc, **options, implementation=name)))
+        for name in (None, "xla")
+    )
+    for got, want in zip(chosen(*arguments), plain(*arguments), strict=True):
+        assert np.linalg.norm(got - want) < 0.002 * np.linalg.norm(want)
+    assert kernels_for_a_gpu(functools.partial(jax_ops.batch_fc, **options), *operands) == kernels
+
+
 @pytest.mark.parametrize("widths", [(13, 7), (130, 100)], ids=str)
 def test_no_bias(widths):
     check(2, 70, *widths, bias=False, activation="silu")
 
 
-@pytest.mark.parametrize("width", [10, 200])
+@pytest.mark.parametrize("width", [10, 36, 200])
 @pytest.mark.parametrize("activation", [None, "gelu"])
 def test_each_gradient_alone_equals_all_together(activation, width):
     operands = random(0, (2, 40, width)), random(1, (2, width, 6)), random(2, (2, 6))

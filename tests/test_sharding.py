@@ -1,6 +1,9 @@
 """Every operator divided among devices must give what it gives on one."""
 
 import dataclasses
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -9,16 +12,12 @@ import pytest
 from harness import HAS_GPU
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from operator_table import OPERATORS, assert_trees_close, scalar, train
+from operator_table import BY_INSTANCES, OPERATORS, assert_trees_close, scalar, train
 
 import jax_ops
 
 # Eight CPU devices, which run the emulator's handlers where there is no GPU.
 SHARDED = None if HAS_GPU else "cuda"
-
-
-def specs_of(operator):
-    return tuple(P() if axis is None else P(*[None] * axis, "x") for axis in operator.axes)
 
 
 def check_sharded_jit(operator, axis_type, devices):
@@ -28,7 +27,7 @@ def check_sharded_jit(operator, axis_type, devices):
     mesh = jax.make_mesh((devices,), ("x",), (axis_type,), devices=jax.devices("cpu")[:devices])
     placed = [
         jax.device_put(x, NamedSharding(mesh, s))
-        for x, s in zip(operands, specs_of(operator), strict=True)
+        for x, s in zip(operands, operator.specs(), strict=True)
     ]
     with jax.set_mesh(mesh):
         compiled = jax.jit(train(operator.using(SHARDED))).lower(*placed).compile()
@@ -43,9 +42,27 @@ def test_sharded_jit_gathers_nothing(operator, axis_type):
     assert HAS_GPU or "all-gather" not in program
 
 
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.parametrize("operator", BY_INSTANCES.values(), ids=BY_INSTANCES)
+def test_sharded_instances_gather_nothing(operator, axis_type, quick_compiles):
+    program = check_sharded_jit(operator, axis_type, 8)
+    assert HAS_GPU or ("jax_ops_batch_fc_backward" in program and "all-gather" not in program)
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+def test_a_program_for_four_gpus_gathers_nothing():
+    """In a process of its own, since JAX must be told of the mock devices before it starts."""
+    done = subprocess.run(
+        [sys.executable, Path(__file__).with_name("mock_topology.py")],
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
 @pytest.mark.parametrize("implementation", [None, SHARDED or "xla"])
 def test_shard_map(operator, implementation):
-    operands, specs = operator.operands(), specs_of(operator)
+    operands, specs = operator.operands(), operator.specs()
     mesh = jax.make_mesh((4,), ("x",), (AxisType.Auto,), devices=jax.devices("cpu")[:4])
 
     def sharded(implementation):
@@ -87,7 +104,7 @@ def test_uneven_shards(operator):
     mesh = jax.make_mesh((3,), ("x",), (AxisType.Auto,), devices=jax.devices("cpu")[:3])
 
     def constrained(*arrays):
-        arrays = map(jax.lax.with_sharding_constraint, arrays, specs_of(operator))
+        arrays = map(jax.lax.with_sharding_constraint, arrays, operator.specs())
         return operator.using(SHARDED)(*arrays)
 
     expected = jax.jit(train(operator.using("xla")))(*operands)
@@ -104,9 +121,8 @@ def test_uneven_shards(operator):
         ("kl_div", [1, 1], 5),
         ("linear-distillation", [None, 1, None, 1], 5),
         ("attention", [1, 1, 1, None], 3),
-        ("batch_fc", [0, None, None], 5),
     ],
-    ids=["vocabulary", "classes", "heads'-vocabulary", "sequence", "instances"],
+    ids=["vocabulary", "classes", "heads'-vocabulary", "sequence"],
 )
 def test_an_axis_that_the_kernel_needs_whole(name, axes, devices, axis_type):
     operator = dataclasses.replace(OPERATORS[name], axes=axes)

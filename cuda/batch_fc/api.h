@@ -49,9 +49,7 @@ constexpr bool FitsNarrow(int64_t inputs, int64_t outputs, int element_bytes) {
          i <= 256 && o <= 256;
 }
 
-cudaError_t LaunchNarrowForward(const BatchFcArgs& args, cudaStream_t stream);
-cudaError_t LaunchNarrowBackward(const BatchFcArgs& args, cudaStream_t stream);
-cudaError_t LaunchWideForward(const BatchFcArgs& args, cudaStream_t stream);
-cudaError_t LaunchWideBackward(const BatchFcArgs& args, cudaStream_t stream);
+cudaError_t LaunchBatchFcForward(const BatchFcArgs& args, cudaStream_t stream);
+cudaError_t LaunchBatchFcBackward(const BatchFcArgs& args, cudaStream_t stream);
 
 }  // namespace jax_ops

@@ -34,7 +34,7 @@ BatchFcArgs ReadLayers(Call& call) {
 Status BatchFcForward(Call& call) {
   BatchFcArgs args = ReadLayers(call);
   args.y = call.Output("y", OutputAxes(args), args.type);
-  return call.Launch(args.narrow ? LaunchNarrowForward : LaunchWideForward, args);
+  return call.Launch(LaunchBatchFcForward, args);
 }
 
 Status BatchFcBackward(Call& call) {
@@ -53,7 +53,7 @@ Status BatchFcBackward(Call& call) {
   if (!args.narrow && args.activation != Activation::kNone) {
     args.inner_grad = call.Output("inner_grad", OutputAxes(args), args.type);
   }
-  return call.Launch(args.narrow ? LaunchNarrowBackward : LaunchWideBackward, args);
+  return call.Launch(LaunchBatchFcBackward, args);
 }
 
 }  // namespace jax_ops

@@ -6,6 +6,7 @@
 
 #include "batch_fc/activation.cuh"
 #include "batch_fc/row_copy.cuh"
+#include "batch_fc/runs.cuh"
 #include "common/launch.cuh"
 
 namespace jax_ops::batch_fc {
@@ -38,14 +39,12 @@ struct Layout {
   }
 };
 
-struct NarrowParams : BatchFcArgs {
+struct NarrowParams : RunParams {
   RowCopy input_rows, output_rows;
   Divisor input_blocks, output_blocks;  // Of 16 columns.
   Divisor by_outputs, output_vectors;
   int tile_rows;
   int row_warps_log2;  // So many warps divide a tile's rows; the rest of them divide its columns.
-  int runs;            // Blocks to a layer.
-  int run_rows;
   Layout layout;
 
   Grid grid() const { return {layers() * runs, kThreads, static_cast<size_t>(layout.bytes)}; }
@@ -62,10 +61,12 @@ class Run {
 
   __device__ explicit Run(const NarrowParams& p)
       : p_(p), memory_(Uniform(ptx::ToShared(DynamicSharedMemory()))), warp_(Uniform(WarpIndex())) {
-    // With slots inside instances, blocks that run together share cache lines.
-    const unsigned layers = p.layers();
-    layer = blockIdx.x % layers, index = blockIdx.x / layers;
-    rows = min(int64_t{p.run_rows}, p.instances - int64_t{index} * p.run_rows);
+    // Blocks follow the order of memory, so that with slots inside instances they share cache
+    // lines.
+    const unsigned inner = p.slots_first ? p.runs : p.layers();
+    const int slow = blockIdx.x / inner, fast = blockIdx.x % inner;
+    layer = p.slots_first ? slow : fast, index = p.slots_first ? fast : slow;
+    rows = p.RowsOf(index);
     // All padding must be zero, and nothing writes to it later.
     for (int i = threadIdx.x * 16; i < p.layout.bytes; i += kThreads * 16)
       ptx::StoreShared(memory_ + i, Vector<float>{});
@@ -130,8 +131,9 @@ class Run {
       for (int row0 = 32 * (warp_ & (row_warps - 1)); row0 < tile_rows; row0 += 32 * row_warps) {
         const bool has_second = row0 + 16 < tile_rows;
         typename Product::Sums sums[2] = {};
-        Product::AddRowsByRows(sums, tile.From(row0, 0), has_second ? 16 * tile.pitch : 0,
-                               matrix.From(column0, 0), depth);
+        Product::template AddRowsByRows</*kIsRounded=*/true>(sums, tile.From(row0, 0),
+                                                             has_second ? 16 * tile.pitch : 0,
+                                                             matrix.From(column0, 0), depth);
         ptx::SharedAddress place = result.At(row0 + lane_row, column);
 #pragma unroll
         for (int i = 0; i < 4; ++i, place += 8 * result.pitch) {
@@ -183,7 +185,7 @@ template <typename Product, typename LayOut>
 NarrowParams PlanNarrow(const BatchFcArgs& args, void (*kernel)(NarrowParams),
                         int blocks_per_multiprocessor, int64_t most_runs, LayOut lay_out) {
   constexpr int kSize = sizeof(typename Product::T);
-  NarrowParams p{args,
+  NarrowParams p{{args},
                  RowCopy(kThreads, args.inputs * kSize, Product::Pitch(args.inputs), args.RowStep(),
                          args.x, args.x_grad),
                  RowCopy(kThreads, args.outputs * kSize, Product::Pitch(args.outputs),
@@ -203,8 +205,7 @@ NarrowParams PlanNarrow(const BatchFcArgs& args, void (*kernel)(NarrowParams),
   p.row_warps_log2 = std::countr_zero<unsigned>(std::clamp(p.tile_rows / 32, 1, kWarps));
   const int64_t runs = CountLayerRuns(p.layers(), CeilDiv(p.instances, p.tile_rows), most_runs,
                                       ResidentBlocks(kernel, kThreads, p.layout.bytes), 1.5);
-  p.run_rows = std::min(RoundUp(CeilDiv(p.instances, runs), 32), kMostSplitInstances);
-  p.runs = CeilDiv(p.instances, p.run_rows);
+  p.CutIntoRuns(runs, 32);
   return p;
 }
 

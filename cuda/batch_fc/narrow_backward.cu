@@ -1,12 +1,12 @@
 // g = dy * activation'(x W + b),  dx = g W^T,  dW = x^T g,  db = the sum of g's rows.
 //
 // A block owns a run of one layer's instances (narrow.cuh). It reads x and dy once, writes dx
-// once, and keeps its share of dW and db in registers. A second kernel adds the shares in order.
+// once, and keeps its share of dW and db in registers.
 
+#include "batch_fc/kernels.h"
 #include "batch_fc/narrow.cuh"
 
-namespace jax_ops {
-namespace batch_fc {
+namespace jax_ops::batch_fc {
 namespace {
 
 template <typename Product>
@@ -23,23 +23,6 @@ Layout LayOut(const BatchFcArgs& args, int rows) {
   // At the end, the warps exchange their sums over the tiles.
   layout.bytes = std::max<int>(layout.bytes, 2 * kThreads * 8 * sizeof(typename Product::S));
   return layout;
-}
-
-// Results in the sum type hold the first run's share themselves, which makes room for one more run.
-template <typename T>
-constexpr int kSharesInResult = sizeof(T) > 2;
-
-// Where a run's share of an element of dW, or after those of db, goes.
-template <typename T>
-__device__ Sum<T>* Share(const NarrowParams& p, int64_t layer, int run, int element) {
-  using S = Sum<T>;
-  const int weights = p.inputs * p.outputs;
-  if (run >= kSharesInResult<T>) {
-    return static_cast<S*>(p.partials) +
-           (layer * p.splits + run - kSharesInResult<T>)*(weights + p.outputs) + element;
-  }
-  return element < weights ? static_cast<S*>(p.weight_grad) + layer * weights + element
-                           : static_cast<S*>(p.bias_grad) + layer * p.outputs + element - weights;
 }
 
 // The warps' 16x16 blocks of dW. With fewer blocks than warps, several warps share one by rows.
@@ -81,10 +64,14 @@ class WeightGrad {
       }
     }
     ForEachBlock(p, [&](auto& total, int input0, int output0) {
-      Product::ForEachOuter(total, [&](int row, int column, S sum) {
-        const int i = input0 + row, o = output0 + column;
-        if (i < p.inputs && o < p.outputs) partial[i * p.outputs + o] = sum;
-      });
+      Product::template ForEachPair</*kByColumns=*/true>(
+          total, [&](int row, int column, const S* pair) {
+#pragma unroll
+            for (int j = 0; j < 2; ++j) {
+              const int i = input0 + row, o = output0 + column + j;
+              if (i < p.inputs && o < p.outputs) partial[i * p.outputs + o] = pair[j];
+            }
+          });
     });
   }
 
@@ -212,56 +199,18 @@ __global__ void __launch_bounds__(kThreads, 2)
   if (p.weight_grad) weight_grad.Store(p, exchange, Share<T>(p, run.layer, run.index, 0));
 }
 
-// `1 << lanes_log2` lanes add the runs' shares of one element of dW or db.
-struct AddRunsParams : NarrowParams {
-  int lanes_log2;
-  Divisor by_elements;
-};
-
-template <typename T>
-__global__ void __launch_bounds__(kThreads) AddRunsKernel(const __grid_constant__ AddRunsParams p) {
-  const int weights = p.inputs * p.outputs, lanes = 1 << p.lanes_log2,
-            lane = threadIdx.x & (lanes - 1);
-  const int64_t index = (int64_t{blockIdx.x} * kThreads + threadIdx.x) >> p.lanes_log2;
-  const int64_t layer = p.by_elements.DivideWide(index);
-  const int element = index - layer * p.by_elements.value();
-  const bool wanted = layer < p.layers() && (element < weights ? p.weight_grad : p.bias_grad);
-  Sum<T> sum = 0;
-  for (int first = lane; wanted && first < p.runs; first += 4 * lanes) {
-    Sum<T> shares[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      shares[i] = first + i * lanes < p.runs ? *Share<T>(p, layer, first + i * lanes, element) : 0;
-    sum += (shares[0] + shares[1]) + (shares[2] + shares[3]);
-  }
-  sum = LaneSum(sum, lanes);
-  if (!wanted || lane != 0) return;
-  T* const destination = element < weights
-                             ? static_cast<T*>(p.weight_grad) + layer * weights + element
-                             : static_cast<T*>(p.bias_grad) + layer * p.outputs + element - weights;
-  *destination = static_cast<T>(sum);
-}
-
 }  // namespace
-}  // namespace batch_fc
 
 cudaError_t LaunchNarrowBackward(const BatchFcArgs& args, cudaStream_t stream) {
-  using namespace batch_fc;
   return DispatchProduct(args, [&]<typename Product>() {
     using T = typename Product::T;
     const auto kernel = BackwardKernel<Product>;
     const NarrowParams p =
-        PlanNarrow<Product>(args, kernel, /*blocks_per_multiprocessor=*/2,
-                            args.partials ? args.splits + kSharesInResult<T> : INT_MAX,
+        PlanNarrow<Product>(args, kernel, /*blocks_per_multiprocessor=*/2, MostRuns<T>(args),
                             [&](int rows) { return LayOut<Product>(args, rows); });
     const cudaError_t error = Launch(kernel, p.grid(), stream, p);
-    if (error || !p.partials || p.runs == kSharesInResult<T>) return error;
-    const int elements = (p.inputs + 1) * p.outputs;
-    const int lanes_log2 = std::min<int>(std::bit_width((p.runs - 1u) / 4), 5);
-    return Launch(AddRunsKernel<T>,
-                  {CeilDiv(p.layers() * elements << lanes_log2, kThreads), kThreads}, stream,
-                  AddRunsParams{p, lanes_log2, Divisor(elements)});
+    return error ? error : LaunchAddShares(p, stream);
   });
 }
 
-}  // namespace jax_ops
+}  // namespace jax_ops::batch_fc

@@ -2,10 +2,10 @@
 //
 // A block owns a run of one layer's instances (narrow.cuh). It reads x once and writes y once.
 
+#include "batch_fc/kernels.h"
 #include "batch_fc/narrow.cuh"
 
-namespace jax_ops {
-namespace batch_fc {
+namespace jax_ops::batch_fc {
 namespace {
 
 template <typename Product>
@@ -46,10 +46,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(typename Product::T) < 8 ? 3 
 }
 
 }  // namespace
-}  // namespace batch_fc
 
 cudaError_t LaunchNarrowForward(const BatchFcArgs& args, cudaStream_t stream) {
-  using namespace batch_fc;
   return DispatchProduct(args, [&]<typename Product>() {
     const auto kernel = ForwardKernel<Product>;
     const NarrowParams p =
@@ -64,4 +62,4 @@ cudaError_t LaunchNarrowForward(const BatchFcArgs& args, cudaStream_t stream) {
   });
 }
 
-}  // namespace jax_ops
+}  // namespace jax_ops::batch_fc

@@ -27,7 +27,7 @@ struct WarpProduct {
   using T = Element;
   using S = Sum<T>;
   using Sums = S[2][4];
-  static constexpr bool kIsTf32 = sizeof(T) == 4 && !kExact;
+  static constexpr bool kIsExact = kExact, kIsTf32 = sizeof(T) == 4 && !kExact;
   // The summed axis must be padded with zeros to a multiple of this.
   static constexpr int kStep = (kExact ? 16 : 32) / sizeof(T);
 
@@ -36,28 +36,15 @@ struct WarpProduct {
     return (RoundUp(width, kStep) | kVectorSize<T>)*sizeof(T);
   }
 
-  // The right operand of AddRowsByRows must have gone through this.
+  // For a right operand of AddRowsByRows that is used often enough to be rounded beforehand.
   __device__ static T Round(T value) {
     if constexpr (kIsTf32) value = BitCast<T>(ptx::RoundToTf32(value));
     return value;
   }
 
-  // Calls `visit(row, column, first, second)` for each of the lane's pairs.
-  template <typename Visit>
-  __device__ static void ForEachPair(const Sums& sums, Visit visit) {
-#pragma unroll
-    for (int j = 0; j < 2; ++j) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        visit(LaneIndex() / 4 + 8 * half, 8 * j + LaneIndex() % 4 * 2, sums[j][2 * half],
-              sums[j][2 * half + 1]);
-      }
-    }
-  }
-
   // sums[block][m][n] += a[m][k] * b[n][k], for k below `depth`.
   // The blocks of a are `block_bytes` apart.
-  template <int kBlocks>
+  template <bool kIsRounded, int kBlocks>
   __device__ static void AddRowsByRows(Sums (&sums)[kBlocks], Tile<T> a, int block_bytes, Tile<T> b,
                                        int depth) {
     const unsigned lane = LaneIndex();
@@ -81,6 +68,7 @@ struct WarpProduct {
       } else {
         uint32_t rows[4], columns[4];
         ptx::LoadMatrices(columns, right);
+        if (!kIsRounded) RoundAll(columns);
 #pragma unroll
         for (int block = 0; block < kBlocks; ++block) {
           ptx::LoadMatrices(rows, left + block * block_bytes);
@@ -96,7 +84,7 @@ struct WarpProduct {
     for (; depth > 0; depth -= kStep) step();
   }
 
-  // sums[m][n] += a[k][m] * b[k][n], for 16 values of k. ForEachOuter knows their layout.
+  // sums[m][n] += a[k][m] * b[k][n], for 16 values of k. ForEachPair knows their layout.
   __device__ static void AddColumnsByColumns(Sums& sums, Tile<T> a, Tile<T> b) {
     const unsigned lane = LaneIndex();
     if constexpr (kExact) {
@@ -136,16 +124,17 @@ struct WarpProduct {
     }
   }
 
-  // Calls `visit(m, n, sum)` for each of the lane's sums from AddColumnsByColumns.
-  template <typename Visit>
-  __device__ static void ForEachOuter(const Sums& sums, Visit visit) {
+  // Calls `visit(m, n, pair)` for each two adjacent sums of the lane's from either product.
+  template <bool kByColumns, typename Visit>
+  __device__ static void ForEachPair(const Sums& sums, Visit visit) {
+    constexpr bool kAdjacent = kExact && kByColumns;
     const int group = LaneIndex() / 4, quad = LaneIndex() % 4;
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        visit(kExact ? 2 * group + j : group + i / 2 * 8,
-              kExact ? 4 * quad + i : 8 * j + 2 * quad + i % 2, sums[j][i]);
+      for (int i = 0; i < 4; i += 2) {
+        visit(kAdjacent ? 2 * group + j : group + i / 2 * 8,
+              kAdjacent ? 4 * quad + i : 8 * j + 2 * quad, sums[j] + i);
       }
     }
   }

@@ -1,172 +1,299 @@
 // batch_fc for weights of any size, as plain tiled matrix products.
 //
-// A block owns 64x64 results. These kernels exist so that implementation="cuda" is right for every
-// shape; XLA's own matrix product is faster here, and implementation=None goes to it.
+// A block owns 64x64 results, and one launch takes all three gradients. That wins while launches
+// are the cost. On larger layers XLA's own product is faster, and implementation=None goes to it.
 
 #include "batch_fc/activation.cuh"
+#include "batch_fc/kernels.h"
 #include "batch_fc/warp_product.cuh"
 #include "common/launch.cuh"
 
-namespace jax_ops {
-namespace batch_fc {
+namespace jax_ops::batch_fc {
 namespace {
 
-constexpr int kThreads = 256, kTile = 64, kDepth = 32;
-constexpr int kBlocksPerWarp = 2;
-
-enum class Goal { kOutput, kInnerGrad, kInputGrad, kWeightGrad };
+constexpr int kThreads = 256, kTile = 64, kStages = 3;
 
 struct Params : BatchFcArgs {
-  Goal goal;
-  int64_t rows, columns, depth;
+  bool aligned;  // Rows are whole 16-byte chunks.
+  // Backward, the first blocks take this many rows of dW, and the rest take dx.
+  int weight_rows;
+  int64_t weight_blocks;
 };
 
-// A matrix of one layer, with any strides.
+// A matrix of one layer. Only a transposed one has a column stride.
 template <typename T>
 struct View {
   T* data;
-  int64_t row_stride, column_stride;
+  int64_t rows, columns, row_stride, column_stride = 1;
 
   __device__ T& operator()(int64_t row, int64_t column) const {
     return data[row * row_stride + column * column_stride];
   }
-  __device__ View Transposed() const { return {data, column_stride, row_stride}; }
+  __device__ void StorePair(bool aligned, int64_t row, int64_t column, const Sum<T>* pair) const {
+    T* const place = data + row * row_stride + column;
+    if (aligned) return Vector<T, 2>::From(pair).StoreGlobal(place);
+    place[0] = static_cast<T>(pair[0]);
+    if (column + 1 < columns) place[1] = static_cast<T>(pair[1]);
+  }
+  __device__ View Transposed() const { return {data, columns, rows, column_stride, row_stride}; }
 };
 
 template <typename T>
-__device__ View<T> InstanceView(const BatchFcArgs& p, const void* array, int64_t layer, int width) {
-  return {static_cast<T*>(const_cast<void*>(array)) + p.FirstRow(layer) * width,
-          p.RowStep() * width, 1};
+__device__ View<T> InstanceView(const Params& p, const void* array, int64_t layer, int width) {
+  return {static_cast<T*>(const_cast<void*>(array)) + p.FirstRow(layer) * width, p.instances, width,
+          p.RowStep() * width};
 }
 
-template <typename Product, typename T>
-__device__ void LoadTile(Tile<T> tile, View<T> matrix, int64_t row0, int64_t rows, int64_t k0,
-                         int64_t depth) {
-  for (int index = threadIdx.x; index < kTile * kDepth; index += kThreads) {
-    const bool along_k = matrix.column_stride == 1;  // Neighbouring threads follow memory.
-    const int row = along_k ? index / kDepth : index % kTile,
-              k = along_k ? index % kDepth : index / kTile;
-    const bool exists = row0 + row < rows && k0 + k < depth;
-    ptx::StoreShared(tile.At(row, k),
-                     exists ? Product::Round(matrix(row0 + row, k0 + k)) : static_cast<T>(0.f));
+template <typename T>
+__device__ View<T> WeightView(const Params& p, int64_t layer) {
+  return {const_cast<T*>(p.Parameter<T>(p.weight, layer, int64_t{p.inputs} * p.outputs)), p.inputs,
+          p.outputs, p.outputs};
+}
+
+// The gradient before the activation.
+template <typename T>
+__device__ View<T> GradView(const Params& p, int64_t layer) {
+  return InstanceView<T>(p, p.inner_grad ? p.inner_grad : p.y_grad, layer, p.outputs);
+}
+
+// Which tile of which layer's result a block owns.
+struct Corner {
+  int64_t layer, row, column;
+
+  __device__ Corner(unsigned block, int64_t rows, int columns) {
+    const unsigned row_tiles = CeilDiv(rows, kTile), column_tiles = CeilDiv(columns, kTile);
+    column = block % column_tiles * kTile, row = int64_t{block / column_tiles % row_tiles} * kTile;
+    layer = block / column_tiles / row_tiles;
   }
+};
+
+struct Ignore {
+  template <typename Anything>
+  __device__ void operator()(Anything) const {}
+};
+
+// One tile of left * transpose(right), or with kByColumns of transpose(left) * right. A warp has
+// 32 rows by 16 columns of it.
+template <typename Product, bool kByColumns>
+struct TileProduct {
+  using T = typename Product::T;
+  static constexpr int kDepth = 128 / sizeof(T);
+  static constexpr int kRows = kByColumns ? kDepth : kTile, kColumns = kByColumns ? kTile : kDepth;
+  static constexpr int kPitch = Product::Pitch(kColumns), kBytes = 2 * kStages * kRows * kPitch;
+
+  // Calls `finish(row, column, pair)` for each pair of results that starts inside, and `see(stage)`
+  // for each stage of `right`.
+  template <typename Finish, typename See = Ignore>
+  __device__ static void Run(const Params& p, const Corner& corner, View<T> left, View<T> right,
+                             Finish finish, See see = {}) {
+    const Tile<T> memory{ptx::ToShared(DynamicSharedMemory()), kPitch};
+    const int64_t depth = kByColumns ? left.rows : left.columns;
+    Loader left_loader(p, left, corner.row), right_loader(p, right, corner.column);
+    const auto start_loads = [&](int64_t k, int stage) {
+      if (k < depth) {
+        const int depth_left = min(depth - k, int64_t{kDepth});
+        left_loader.Start(memory.From(2 * stage * kRows, 0), depth_left);
+        right_loader.Start(memory.From((2 * stage + 1) * kRows, 0), depth_left);
+      }
+      ptx::CommitCopies();
+    };
+    const int warp_row = WarpIndex() / 4 * 32, warp_column = WarpIndex() % 4 * 16;
+    typename Product::Sums totals[2] = {};
+    int stage = 1;
+#pragma unroll 1
+    for (int64_t k = (1 - kStages) * kDepth; k < depth;
+         k += kDepth, stage = (stage + 1) % kStages) {
+      ptx::WaitForCopies<kStages - 2>();
+      __syncthreads();  // This stage has landed, and the one before it has been read.
+      start_loads(k + (kStages - 1) * kDepth, (stage + kStages - 1) % kStages);
+      if (k < 0) continue;
+      const Tile<T> a = memory.From(2 * stage * kRows, 0), b = a.From(kRows, 0);
+      see(b);
+      typename Product::Sums sums[2] = {};  // Summing each stage apart keeps a long sum accurate.
+      if constexpr (kByColumns) {
+#pragma unroll
+        for (int i = 0; i < 2 * kDepth / 16; ++i)
+          Product::AddColumnsByColumns(sums[i % 2], a.From(i / 2 * 16, warp_row + i % 2 * 16),
+                                       b.From(i / 2 * 16, warp_column));
+      } else {
+        Product::template AddRowsByRows</*kIsRounded=*/false>(
+            sums, a.From(warp_row, 0), 16 * kPitch, b.From(warp_column, 0), kDepth);
+      }
+#pragma unroll
+      for (int i = 0; i < 16; ++i) totals[i / 8][i / 4 % 2][i % 4] += sums[i / 8][i / 4 % 2][i % 4];
+    }
+    const int rows = min((kByColumns ? left.columns : left.rows) - corner.row, int64_t{kTile});
+    const int columns =
+        min((kByColumns ? right.columns : right.rows) - corner.column, int64_t{kTile});
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      Product::template ForEachPair<kByColumns>(
+          totals[half], [&](int row, int column, const Sum<T>* pair) {
+            row += warp_row + 16 * half, column += warp_column;
+            if (row < rows && column < columns)
+              finish(corner.row + row, corner.column + column, pair);
+          });
+    }
+  }
+
+ private:
+  // Copies one operand's stages in turn.
+  class Loader {
+   public:
+    __device__ Loader(const Params& p, const View<T>& matrix, int64_t first)
+        : next_(kByColumns ? &matrix(0, first) : &matrix(first, 0)),
+          row_stride_(matrix.row_stride),
+          column_stride_(matrix.column_stride),
+          count_(min((kByColumns ? matrix.columns : matrix.rows) - first, int64_t{kTile})),
+          in_chunks_(p.aligned && column_stride_ == 1) {}
+
+    __device__ void Start(Tile<T> tile, int depth) {
+      constexpr int N = kVectorSize<T>, kRowsAtOnce = N * kThreads / kColumns;
+      const int rows = kByColumns ? depth : count_, columns = kByColumns ? count_ : depth;
+      if (in_chunks_) {
+        const int row = N * threadIdx.x / kColumns, column = N * threadIdx.x % kColumns;
+        const T* source = next_ + row * row_stride_ + column;
+#pragma unroll
+        for (int done = 0; done < kRows; done += kRowsAtOnce, source += kRowsAtOnce * row_stride_)
+          ptx::CopyAsync<16>(tile.At(row + done, column), source,
+                             row + done < rows && column < columns);
+      } else {
+#pragma unroll 1
+        for (int i = threadIdx.x; i < kRows * kColumns; i += kThreads) {
+          const bool along_rows = column_stride_ == 1;  // Neighbouring threads follow memory.
+          const int row = along_rows ? i / kColumns : i % kRows,
+                    column = along_rows ? i % kColumns : i / kRows;
+          const bool exists = row < rows && column < columns;
+          ptx::StoreShared(
+              tile.At(row, column),
+              exists ? next_[row * row_stride_ + column * column_stride_] : static_cast<T>(0.f));
+        }
+      }
+      next_ += kDepth * (kByColumns ? row_stride_ : column_stride_);
+    }
+
+   private:
+    const T* next_;
+    int64_t row_stride_, column_stride_;
+    int count_;  // Of the tile's rows or columns that exist.
+    bool in_chunks_;
+  };
+};
+
+// Writes y, or where there is a y_grad the gradient before the activation.
+template <typename Product>
+__global__ void __launch_bounds__(kThreads, 1) WideForwardKernel(const __grid_constant__ Params p) {
+  using T = typename Product::T;
+  using S = Sum<T>;
+  const Corner corner(blockIdx.x, p.instances, p.outputs);
+  const auto outputs = [&](const void* array) {
+    return InstanceView<T>(p, array, corner.layer, p.outputs);
+  };
+  const View<T> result = outputs(p.y_grad ? p.inner_grad : p.y), y_grad = outputs(p.y_grad);
+  const T* const bias = p.Parameter<T>(p.bias, corner.layer, p.outputs);
+  TileProduct<Product, false>::Run(
+      p, corner, InstanceView<T>(p, p.x, corner.layer, p.inputs),
+      WeightView<T>(p, corner.layer).Transposed(), [&](int64_t row, int64_t column, const S* z) {
+        S pair[2] = {};
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          if (column + i == p.outputs) break;
+          const auto [value, slope] =
+              Activate(p.activation, p.bias.data ? z[i] + static_cast<S>(bias[column + i]) : z[i]);
+          pair[i] = !p.y_grad    ? value
+                    : slope == 0 ? 0
+                                 : slope * static_cast<S>(y_grad(row, column + i));
+        }
+        result.StorePair(p.aligned, row, column, pair);
+      });
+}
+
+// A tile of dW. Those in its first rows also sum db, from the stages of g as they pass.
+template <typename Product>
+__device__ void SumParameterGrads(const Params& p, const Corner& corner) {
+  using T = typename Product::T;
+  using Tiles = TileProduct<Product, true>;
+  constexpr int kSharers = kThreads / kTile;
+  const bool sums_bias = p.bias_grad && corner.row == 0;
+  const int column = threadIdx.x % kTile, sharer = threadIdx.x / kTile;
+  double bias_sum = 0;
+  const auto add_bias = [&](Tile<T> grad) {
+    if (!sums_bias) return;
+    Sum<T> sum = 0;
+#pragma unroll
+    for (int row = 0; row < Tiles::kDepth; row += kSharers)
+      sum += static_cast<Sum<T>>(ptx::LoadShared<T>(grad.At(row + sharer, column)));
+    bias_sum += sum;
+  };
+  const auto store = [&](int64_t i, int64_t o, const Sum<T>* pair) {
+    if (!p.weight_grad) return;
+    const View<T> weight_grad{static_cast<T*>(p.weight_grad) + corner.layer * p.inputs * p.outputs,
+                              p.inputs, p.outputs, p.outputs};
+    weight_grad.StorePair(p.aligned, i, o, pair);
+  };
+  Tiles::Run(p, corner, InstanceView<T>(p, p.x, corner.layer, p.inputs),
+             GradView<T>(p, corner.layer), store, add_bias);
+  if (!sums_bias) return;
+  auto* const shares = reinterpret_cast<double*>(DynamicSharedMemory());
+  __syncthreads();  // The stages, which the shares lie over, have been read.
+  shares[threadIdx.x] = bias_sum;
+  __syncthreads();  // Every share is written.
+  if (sharer > 0 || corner.column + column >= p.outputs) return;
+  for (int other = 1; other < kSharers; ++other) bias_sum += shares[other * kTile + column];
+  static_cast<T*>(p.bias_grad)[corner.layer * p.outputs + corner.column + column] =
+      static_cast<T>(static_cast<Sum<T>>(bias_sum));
 }
 
 template <typename Product>
-__global__ void __launch_bounds__(kThreads, 1) ProductKernel(const __grid_constant__ Params p) {
+__global__ void __launch_bounds__(kThreads, Product::kIsExact ? 1 : 3)
+    WideBackwardKernel(const __grid_constant__ Params p) {
   using T = typename Product::T;
-  using S = Sum<T>;
-  constexpr int kPitch = Product::Pitch(kDepth);
-  const Tile<T> left_tile{ptx::ToShared(DynamicSharedMemory()), kPitch};
-  const Tile<T> right_tile = left_tile.From(kTile, 0);
-  const int64_t row_tiles = CeilDiv(p.rows, kTile), column_tiles = CeilDiv(p.columns, kTile);
-  const int64_t column0 = blockIdx.x % column_tiles * kTile,
-                row0 = blockIdx.x / column_tiles % row_tiles * kTile;
-  const int64_t layer = blockIdx.x / column_tiles / row_tiles,
-                weights = int64_t{p.inputs} * p.outputs;
-
-  // result = left * transpose(right)
-  const View<T> x = InstanceView<T>(p, p.x, layer, p.inputs);
-  const View<T> weight{const_cast<T*>(p.Parameter<T>(p.weight, layer, weights)), p.outputs, 1};
-  const View<T> grad = InstanceView<T>(p, p.inner_grad ? p.inner_grad : p.y_grad, layer, p.outputs);
-  View<T> left = x, right = weight.Transposed(), result = grad;
-  if (p.goal == Goal::kOutput) result = InstanceView<T>(p, p.y, layer, p.outputs);
-  if (p.goal == Goal::kInputGrad)
-    left = grad, right = weight, result = InstanceView<T>(p, p.x_grad, layer, p.inputs);
-  if (p.goal == Goal::kWeightGrad) {
-    left = x.Transposed(), right = grad.Transposed();
-    result = {static_cast<T*>(p.weight_grad) + layer * weights, p.outputs, 1};
-  }
-
-  const int warp_row = WarpIndex() / 2 * 16, warp_column = WarpIndex() % 2 * 16 * kBlocksPerWarp;
-  typename Product::Sums totals[kBlocksPerWarp] = {};
-  for (int64_t k0 = 0; k0 < p.depth; k0 += kDepth) {
-    LoadTile<Product>(left_tile, left, row0, p.rows, k0, p.depth);
-    LoadTile<Product>(right_tile, right, column0, p.columns, k0, p.depth);
-    __syncthreads();  // The tiles are written.
-#pragma unroll
-    for (int b = 0; b < kBlocksPerWarp; ++b) {
-      typename Product::Sums sums[1] = {};  // Summing each tile apart keeps a long sum accurate.
-      Product::AddRowsByRows(sums, left_tile.From(warp_row, 0), 0,
-                             right_tile.From(warp_column + 16 * b, 0), kDepth);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) totals[b][i / 4][i % 4] += sums[0][i / 4][i % 4];
-    }
-    __syncthreads();  // The tiles have been read.
-  }
-
-  const auto finish = [&](int64_t row, int64_t column, S value) {
-    if (row >= p.rows || column >= p.columns) return;
-    if (p.goal == Goal::kOutput || p.goal == Goal::kInnerGrad) {
-      if (p.bias.data) value += static_cast<S>(p.Parameter<T>(p.bias, layer, p.outputs)[column]);
-      const Activated<S> activated = Activate(p.activation, value);
-      value = p.goal == Goal::kOutput ? activated.value
-              : activated.slope == 0
-                  ? 0
-                  : activated.slope *
-                        static_cast<S>(InstanceView<T>(p, p.y_grad, layer, p.outputs)(row, column));
-    }
-    result(row, column) = static_cast<T>(value);
-  };
-#pragma unroll
-  for (int b = 0; b < kBlocksPerWarp; ++b) {
-    Product::ForEachPair(totals[b], [&](int row, int column, S first, S second) {
-      finish(row0 + warp_row + row, column0 + warp_column + 16 * b + column, first);
-      finish(row0 + warp_row + row, column0 + warp_column + 16 * b + column + 1, second);
-    });
-  }
+  if (blockIdx.x < p.weight_blocks)
+    return SumParameterGrads<Product>(p, {blockIdx.x, p.weight_rows, p.outputs});
+  const Corner corner(blockIdx.x - p.weight_blocks, p.instances, p.inputs);
+  const View<T> x_grad = InstanceView<T>(p, p.x_grad, corner.layer, p.inputs);
+  TileProduct<Product, false>::Run(p, corner, GradView<T>(p, corner.layer),
+                                   WeightView<T>(p, corner.layer),
+                                   [&](int64_t row, int64_t column, const Sum<T>* pair) {
+                                     x_grad.StorePair(p.aligned, row, column, pair);
+                                   });
 }
 
-// A block sums 32 columns of one layer's gradient.
-template <typename T>
-__global__ void __launch_bounds__(kThreads) BiasGradKernel(const __grid_constant__ BatchFcArgs p) {
-  constexpr int kWarps = kThreads / kWarpSize;
-  __shared__ double warp_sums[kWarps][kWarpSize];
-  const int column_tiles = CeilDiv(p.outputs, kWarpSize),
-            column = blockIdx.x % column_tiles * kWarpSize + LaneIndex();
-  const int64_t layer = blockIdx.x / column_tiles;
-  const View<T> grad = InstanceView<T>(p, p.inner_grad ? p.inner_grad : p.y_grad, layer, p.outputs);
-  double sum = 0;
-  for (int64_t row = WarpIndex(); column < p.outputs && row < p.instances; row += kWarps) {
-    sum += static_cast<Sum<T>>(grad(row, column));
-  }
-  warp_sums[WarpIndex()][LaneIndex()] = sum;
-  __syncthreads();  // Every warp's sums are written.
-  if (WarpIndex() > 0 || column >= p.outputs) return;
-  for (int warp = 1; warp < kWarps; ++warp) sum += warp_sums[warp][LaneIndex()];
-  static_cast<T*>(p.bias_grad)[layer * p.outputs + column] =
-      static_cast<T>(static_cast<Sum<T>>(sum));
+Params Describe(const BatchFcArgs& args) {
+  const auto has_chunks = [&](int64_t width) { return width * SizeOf(args.type) % 16 == 0; };
+  return {args, has_chunks(args.inputs) && has_chunks(args.outputs) &&
+                    AreAligned(16, args.x, args.weight.data, args.y, args.y_grad, args.inner_grad,
+                               args.x_grad, args.weight_grad)};
 }
 
-cudaError_t LaunchProduct(const BatchFcArgs& args, Goal goal, cudaStream_t stream) {
-  Params p{args, goal, args.instances, args.outputs, args.inputs};
-  if (goal == Goal::kInputGrad) std::swap(p.columns, p.depth);
-  if (goal == Goal::kWeightGrad) std::swap(p.rows, p.depth);
-  return DispatchProduct(args, [&]<typename Product>() {
-    const Grid grid{p.layers() * CeilDiv(p.rows, kTile) * CeilDiv(p.columns, kTile), kThreads,
-                    2 * kTile * Product::Pitch(kDepth)};
-    return Launch(ProductKernel<Product>, grid, stream, p);
-  });
+int64_t CountTiles(const BatchFcArgs& args, int64_t rows, int columns) {
+  return args.layers() * CeilDiv(rows, kTile) * CeilDiv(columns, kTile);
 }
 
 }  // namespace
-}  // namespace batch_fc
 
 cudaError_t LaunchWideForward(const BatchFcArgs& args, cudaStream_t stream) {
-  return batch_fc::LaunchProduct(args, batch_fc::Goal::kOutput, stream);
-}
-
-cudaError_t LaunchWideBackward(const BatchFcArgs& args, cudaStream_t stream) {
-  using namespace batch_fc;
-  cudaError_t error = cudaSuccess;
-  if (args.inner_grad) error = LaunchProduct(args, Goal::kInnerGrad, stream);
-  if (!error && args.x_grad) error = LaunchProduct(args, Goal::kInputGrad, stream);
-  if (!error && args.weight_grad) error = LaunchProduct(args, Goal::kWeightGrad, stream);
-  if (error || !args.bias_grad) return error;
-  return DispatchFloat(args.type, [&]<typename T>() {
-    return Launch(BiasGradKernel<T>, {args.layers() * CeilDiv(args.outputs, kWarpSize), kThreads},
-                  stream, args);
+  return DispatchProduct(args, [&]<typename Product>() {
+    const Grid grid{CountTiles(args, args.instances, args.outputs), kThreads,
+                    TileProduct<Product, false>::kBytes};
+    return Launch(WideForwardKernel<Product>, grid, stream, Describe(args));
   });
 }
 
-}  // namespace jax_ops
+cudaError_t LaunchWideBackward(const BatchFcArgs& args, cudaStream_t stream) {
+  if (const cudaError_t error = args.inner_grad ? LaunchWideForward(args, stream) : cudaSuccess)
+    return error;
+  Params p = Describe(args);
+  p.weight_rows = args.weight_grad ? args.inputs : args.bias_grad ? 1 : 0;
+  p.weight_blocks = CountTiles(args, p.weight_rows, args.outputs);
+  const int64_t blocks =
+      p.weight_blocks + (args.x_grad ? CountTiles(args, args.instances, args.inputs) : 0);
+  if (blocks == 0) return cudaSuccess;
+  return DispatchProduct(args, [&]<typename Product>() {
+    const size_t bytes =
+        std::max(TileProduct<Product, false>::kBytes, TileProduct<Product, true>::kBytes);
+    return Launch(WideBackwardKernel<Product>, {blocks, kThreads, bytes}, stream, p);
+  });
+}
+
+}  // namespace jax_ops::batch_fc

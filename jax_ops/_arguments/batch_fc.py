@@ -16,6 +16,8 @@ class Options(NamedTuple):
     implementation: common.Implementation
     narrow: bool = False
     """For the kernels: whether the whole weight stays on chip."""
+    pieces: int = 1
+    """For the kernels: how many calls like this one share the allowance of scratch memory."""
 
 
 def parse(
