@@ -17,6 +17,9 @@ from jax_ops.reference import _attention as reference
 _MAX_HEAD_SIZE = 256
 _ID_BLOCK = 64
 _LEAST_SKIPPING_WINDOW = 256
+# Below this the float32 sums' traffic outweighs the two products saved.
+_LEAST_ONE_PASS_WINDOW = 1024
+_RECORD_WORDS = 8480  # This repeats cuda/attention/api.h, whose handler checks it.
 _HEAD_OPERANDS = {"query": "tkgh", "key": "skh", "value": "skv", "qkv": "txkh"}
 _AXES = _HEAD_OPERANDS | {
     "sinks": "kg",
@@ -144,9 +147,11 @@ _forward_kernel = Kernel(
 _backward_kernel = Kernel(
     Signature(
         "jax_ops_attention_backward_v1",
-        axes=_AXES | {f"{name}_grad": axes for name, axes in _AXES.items()} | {"delta": "ktg"},
+        axes=_AXES
+        | {f"{name}_grad": axes for name, axes in _AXES.items()}
+        | {"delta": "ktg", "tile_records": "kre"},
         optional=[f"{name}_grad" for name in _HEAD_OPERANDS],
-        scratch=["id_bounds"],
+        scratch=["id_bounds", "tile_records"],
         shardable="k",
     ),
     _backward_reference,
@@ -169,6 +174,30 @@ def _count_id_blocks(options: Options, operands: Arrays) -> int:
     if "query_ids" not in operands or options.left + options.right < _LEAST_SKIPPING_WINDOW:
         return 0
     return sum(-(-operands[name].shape[-1] // _ID_BLOCK) for name in ("query_ids", "key_ids"))
+
+
+def _count_tile_records(options: Options, operands: Arrays, wanted: Wanted) -> int:
+    """The size of the scratch in which one pass sums the queries' gradient, or 0 for two passes."""
+    if "qkv" in operands:
+        query = value = operands["qkv"]
+        tokens, keys, group = query.shape[-4], query.shape[-4], 1
+    else:
+        query, value = operands["query"], operands["value"]
+        tokens, keys, group = query.shape[-4], value.shape[-3], query.shape[-2]
+    size = max(query.shape[-1], value.shape[-1])
+    both_sides = "qkv" in wanted or ("query" in wanted and ("key" in wanted or "value" in wanted))
+    fits = (
+        query.dtype.itemsize == 2
+        and size <= 128
+        and 0 < group <= 64
+        and "query_ids" not in operands
+    )
+    if (
+        not (both_sides and fits)
+        or min(options.left + options.right + 1, keys) < _LEAST_ONE_PASS_WINDOW
+    ):
+        return 0
+    return -(-tokens // ((128 if size <= 64 else 64) // group))
 
 
 def _forward(options: Options, operands: Arrays, wanted: Wanted) -> tuple[Any, Any]:
@@ -203,11 +232,15 @@ def _backward(options: Options, saved: Arrays, cotangents: Any, wanted: Wanted) 
     out_grad, lse_grad = cotangents
     out_grad = jnp.zeros_like(saved["out"]) if out_grad is None else out_grad
     id_blocks = _count_id_blocks(options, saved)
+    records = _count_tile_records(options, saved, wanted)
     results = _backward_kernel(
         options,
         {**saved, "out_grad": out_grad, "lse_grad": lse_grad},
         {f"{name}_grad": wanted[name].dtype for name in _HEAD_OPERANDS if name in wanted}
-        | {"delta": jnp.float32, "id_bounds": jnp.int32 if id_blocks else None},
+        | {"delta": jnp.float32, "id_bounds": jnp.int32 if id_blocks else None}
+        | {"tile_records": jnp.float32 if records else None},
+        r=records,
+        e=_RECORD_WORDS,
         b=id_blocks,
         w=2,
     )

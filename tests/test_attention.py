@@ -142,3 +142,7 @@ def test_every_option_together(queries, offset, size):
         logits_soft_cap=4.0, sinks=True, segment_ids=(query_ids, key_ids),
         query_offset=np.array(offset), return_residual=True,
     )  # fmt: skip
+
+
+def test_a_window_wide_enough_for_one_backward_pass():
+    check(70, 1100, heads=(3, 1), window=(1023, 0), query_offset=1030)

@@ -8,7 +8,8 @@ import functools
 import jax
 import numpy as np
 import pytest
-from harness import HAS_GPU, errors, kernel_results, random, with_gradients
+from attention_oracle import check as check_densely
+from harness import HAS_GPU, assert_same_bits, errors, kernel_results, random, with_gradients
 
 import jax_ops
 
@@ -36,7 +37,14 @@ def check(batch, tokens, heads, kv_heads, size, **options):
 @pytest.mark.parametrize("size", [64, 128, 256])
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "window"),
-    [(24, 24, (128, 0)), (16, 2, (127, 0)), (14, 2, (300, 70)), (12, 6, (None, 0))],
+    [
+        (24, 24, (128, 0)),
+        (16, 2, (127, 0)),
+        (14, 2, (300, 70)),
+        (12, 6, (None, 0)),
+        (21, 3, (900, 500)),
+        (11, 11, (1023, 0)),
+    ],
 )
 def test_long_runs(heads, kv_heads, window, size):
     check(2, 2500, heads, kv_heads, size, window=window)
@@ -50,3 +58,39 @@ def test_skipping_other_documents(order, size):
     if order == "shuffled":  # Documents that come back, and padding in the middle.
         ids = rng.integers(-1, 3, 100)[ids]
     check(2, 3000, 12, 4, size, window=(2000, 900), segment_ids=ids)
+
+
+# Windows of 1,024 keys take the one-pass backward on Hopper, as test_faults.py confirms.
+@pytest.mark.parametrize("size", [40, 128])
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"queries": 1100, "heads": (2, 2), "packed": True, "dtype": "float16"},
+        {"queries": 1153, "sinks": True, "return_residual": True, "logits_soft_cap": 3.0},
+        {"queries": 9, "keys": 1500, "heads": (64, 1), "query_offset": 1200, "value_size": 24},
+        {"queries": 300, "keys": 1400, "batch": 3, "query_offset": np.array([-250, 700, 2300])},
+        {"queries": 200, "keys": 1030, "heads": (6, 2), "window": (None, None), "query_offset": 0},
+    ],
+    ids=["packed", "options", "group-of-64", "unseen-rows-and-keys", "unbounded"],
+)
+def test_one_pass_backward(case, size):
+    check_densely(**{"size": size, "heads": (2, 1), "window": (1023, 0)} | case)
+
+
+def test_one_pass_backward_where_every_score_is_very_negative():
+    """A key past the end has the score 0, whose weight would overflow and reach dQ."""
+    q, k = (np.full((1, 1030, 1, 64), sign * 5.0, "float16") for sign in (1, -1))
+    attend = functools.partial(jax_ops.sliding_window_attention, window=(None, None))
+    for outputs in kernel_results(
+        with_gradients(functools.partial(attend, implementation="cuda")), [q, k, q], q
+    ):
+        assert all(np.isfinite(x).all() for x in outputs)
+
+
+def test_one_pass_backward_without_the_values_gradient():
+    operands = [random(seed, (1, 1200, 2, 128), "bfloat16") for seed in range(3)]
+
+    def loss(*qkv):
+        return jax_ops.sliding_window_attention(*qkv, window=(None, 0), implementation="cuda").sum()
+
+    assert_same_bits(jax.grad(loss, (0, 1))(*operands), jax.grad(loss, (0, 1, 2))(*operands)[:2])

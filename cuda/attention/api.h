@@ -17,6 +17,9 @@ struct HeadArray {
 
 inline constexpr int kIdBlockTokens = 64;
 
+// The size of the scratch for a tile of rows in the one-pass backward (hopper_fused.cuh).
+inline constexpr int kRecordWords = 8480;
+
 // Of the segment ids in a block of tokens, padding aside. With none, least exceeds greatest.
 struct alignas(8) IdBounds {
   int32_t least, greatest;
@@ -47,11 +50,19 @@ struct AttentionArgs {
   HeadArray out_grad, query_grad, key_grad, value_grad;
   const float* lse_grad;  // Like lse, or null.
   float* delta;           // Like lse: the sum of out * out_grad along the row, less lse_grad.
+  void* tile_records;     // Scratch, [batch, kv_heads, records_per_head()], or null for two passes.
 
   __host__ __device__ int rows() const { return queries * group; }
   __host__ __device__ int id_blocks() const {
     return CeilDiv(queries, kIdBlockTokens) + CeilDiv(keys, kIdBlockTokens);
   }
+  // XLA may pass a slice of a larger array in place, wherever it starts.
+  bool IsAligned() const {
+    return AreAligned(16, query.data, key.data, value.data, out.data, out_grad.data,
+                      query_grad.data, key_grad.data, value_grad.data);
+  }
+  int record_rows() const { return key.row_bytes <= 128 && value.row_bytes <= 128 ? 128 : 64; }
+  int records_per_head() const { return CeilDiv(queries, record_rows() / group); }
 };
 
 cudaError_t LaunchAttentionForward(const AttentionArgs& args, cudaStream_t stream);

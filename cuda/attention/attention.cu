@@ -10,7 +10,7 @@ using namespace attention;
 
 struct Kernels {
   decltype(&LaunchForward) forward, query_grad, key_value_grad;
-  decltype(&LaunchForward) id_bounds = nullptr;
+  decltype(&LaunchForward) id_bounds = nullptr, fused_backward = nullptr;
 
   cudaError_t Prepare(const AttentionArgs& args, cudaStream_t stream) const {
     return id_bounds && args.id_bounds ? id_bounds(args, stream) : cudaSuccess;
@@ -22,10 +22,14 @@ Kernels ChooseKernels(const AttentionArgs& args) {
     // A tile of 64 rows must hold a whole token, and tiles are counted in 32 bits.
     const int64_t tiles =
         int64_t{args.batch} * args.kv_heads * CeilDiv(std::max(args.rows(), args.keys), 32);
-    const bool fits = SizeOf(args.type) == 2 && args.group <= 64 && tiles < (1 << 30);
+    const bool fits =
+        SizeOf(args.type) == 2 && args.group <= 64 && tiles < (1 << 30) && args.IsAligned();
     // A few rows, as in decoding, would leave most of a tile empty.
     if (fits && args.rows() > 64 && args.splits == 1 && CurrentDevice().is_hopper) {
-      return {LaunchHopperForward, LaunchHopperQueryGrad, LaunchHopperKeyValueGrad, LaunchIdBounds};
+      const bool fuses = args.tile_records && args.query_grad.data && !args.query_ids &&
+                         std::max(args.key.row_bytes, args.value.row_bytes) <= 256;
+      return {LaunchHopperForward, LaunchHopperQueryGrad, LaunchHopperKeyValueGrad, LaunchIdBounds,
+              fuses ? LaunchHopperFusedBackward : nullptr};
     }
   }
   return {LaunchForward, LaunchQueryGrad, LaunchKeyValueGrad};
@@ -41,6 +45,7 @@ cudaError_t LaunchAttentionForward(const AttentionArgs& args, cudaStream_t strea
 
 cudaError_t LaunchAttentionBackward(const AttentionArgs& args, cudaStream_t stream) {
   const Kernels kernels = ChooseKernels(args);
+  if (kernels.fused_backward) return kernels.fused_backward(args, stream);
   if (const cudaError_t error = kernels.Prepare(args, stream)) return error;
   if (const cudaError_t error = kernels.query_grad(args, stream)) return error;
   if (!args.key_grad.data && !args.value_grad.data) return cudaSuccess;

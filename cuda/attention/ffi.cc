@@ -1,5 +1,6 @@
 // Axes: t queries, s keys, k key heads, g query heads per key head, h and v head sizes,
-// x the three parts of a packed array, p splits, b blocks of ids, w the two words of their bounds.
+// x the three parts of a packed array, p splits, b blocks of ids, w the two words of their bounds,
+// r records of tiles, e the words of one.
 
 #include <climits>
 
@@ -16,7 +17,6 @@ HeadArray Describe(Call& call, const AttentionArgs& args, const void* data, char
   const int64_t row_bytes = call.extent(width) * SizeOf(args.type);
   call.Require(call.extent(width) <= kMaxHeadSize, "a head size must be at most 256");
   call.Require(row_bytes % 16 == 0, "a head must be a multiple of 16 bytes wide");
-  call.Require(AreAligned(16, data), "attention buffers must be aligned to 16 bytes");
   call.Require(1.0 * row_bytes * args.kv_heads * group <= INT_MAX,
                "a token must be smaller than 2 GB");
   const int token_bytes = row_bytes * args.kv_heads * group;
@@ -91,6 +91,7 @@ HeadArray DescribeOut(Call& call, const AttentionArgs& args, const void* data) {
 Status AttentionForward(Call& call) {
   AttentionArgs args = ReadProblem(call);
   args.out = DescribeOut(call, args, call.Output("out", "tkgv", args.type));
+  call.Require(AreAligned(16, args.out.data), "out must be aligned to 16 bytes");
   args.lse = static_cast<float*>(call.OptionalOutput("lse", "ktg", DType::kFloat32));
   args.split_out = static_cast<float*>(call.OptionalOutput("split_out", "kptgv", DType::kFloat32));
   if (args.split_out) {
@@ -119,6 +120,14 @@ Status AttentionBackward(Call& call) {
     args.value_grad =
         Describe(call, args, call.OptionalOutput("value_grad", "skv", type), 's', 1, 'v');
   }
+  call.Require(AreAligned(16, args.query_grad.data, args.key_grad.data, args.value_grad.data),
+               "the gradients must be aligned to 16 bytes");
+  args.tile_records = call.OptionalOutput("tile_records", "kre", DType::kFloat32);
+  call.Require(
+      !args.tile_records || (args.group > 0 && args.group <= args.record_rows() &&
+                             call.extent('r') == args.records_per_head() &&
+                             call.extent('e') == kRecordWords && AreAligned(16, args.tile_records)),
+      "tile_records must hold an aligned record for every tile of query rows");
   return call.Launch(LaunchAttentionBackward, args);
 }
 

@@ -42,6 +42,26 @@ class HeadRows {
     }
   }
 
+  // For arrays that are not aligned: the same shares of the 16 rows from `first` on, at once.
+  template <typename Mma>
+  __device__ void CopyByElements(int first, unsigned lane, ptx::SharedAddress group) const {
+    using T = typename Mma::T;
+#pragma unroll 1
+    for (int piece = lane * 16; piece < 16 * Mma::kDataBytes; piece += kWarpSize * 16) {
+      const int row = piece / Mma::kDataBytes, first_byte = piece % Mma::kDataBytes;
+#pragma unroll 1
+      for (int byte = first_byte; byte < first_byte + 16; byte += sizeof(T))
+        ptx::StoreShared(group + row * Mma::kRowBytes + byte, Element<T>(first + row, byte));
+    }
+  }
+
+  // Zero outside the array.
+  template <typename T>
+  __device__ T Element(int index, int byte) const {
+    return byte < Bytes(index) ? *reinterpret_cast<const T*>(Row(index, byte))
+                               : static_cast<T>(0.f);
+  }
+
   // Writes columns `first_column` and on of a warp's 16 rows, which start at `first`.
   template <typename T, typename Sums>
   __device__ void Store(const Sums& sums, int first, const float (&factors)[2],

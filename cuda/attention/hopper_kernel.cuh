@@ -127,7 +127,7 @@ __global__ void __launch_bounds__((Pass::kConsumers + 1) * kWarpgroupSize, 1)
     ptx::GrowRegisters<kConsumers == 2 ? 232 : kConsumers == 3 ? 160 : 112>();
     RingPlace buffer{warp / 4 - 1};
     for (int index = buffer.index;;
-         index += kConsumers, buffer.Advance(params.buffers, kConsumers)) {
+         index += kConsumers, buffer.Advance(Pass::kBuffers, kConsumers)) {
       pipeline.WaitForJob(index);
       const Job job = pipeline.control().jobs[buffer.index];
       const bool is_last = Uniform(job.tiles) < 0;
@@ -141,11 +141,11 @@ __global__ void __launch_bounds__((Pass::kConsumers + 1) * kWarpgroupSize, 1)
 
 // Lays out shared memory, and returns its size.
 template <typename Pass>
-size_t LayOut(PipelineParams& params, int buffers, int slots) {
+size_t LayOut(PipelineParams& params, int slots) {
   using Memory = Pipeline<Pass>;
-  params.buffers = buffers, params.slots = Divisor(slots);
+  params.slots = Divisor(slots);
   params.scalar_mask = std::bit_ceil<unsigned>(CeilDiv(slots, 2)) - 1;
-  params.ring = buffers * Memory::kBufferBytes;
+  params.ring = Pass::kBuffers * Memory::kBufferBytes;
   params.control = params.ring + slots * Pass::Mma::kStreamedBytes;
   int end = params.control + sizeof(PipelineControl);
   const auto take_scalars = [&](bool has_statistics, int rows, int count) {
@@ -155,7 +155,7 @@ size_t LayOut(PipelineParams& params, int buffers, int slots) {
     return ScalarLayout{end - count * stride, stride, ids};
   };
   params.own_scalars =
-      take_scalars(Memory::template kHasStatistics<Pass::kOwn>, kTileRows, buffers);
+      take_scalars(Memory::template kHasStatistics<Pass::kOwn>, kTileRows, Pass::kBuffers);
   params.streamed_scalars = take_scalars(Memory::template kHasStatistics<Memory::kStreamed>,
                                          16 * Pass::Mma::kGroups, params.scalar_mask + 1);
   return end;
@@ -169,30 +169,24 @@ cudaError_t LaunchPipeline(const AttentionArgs& args, std::initializer_list<Head
   constexpr int kStreamedRows = 16 * Pass::Mma::kGroups;
   PipelineParams params{.problem = Problem(args), .logits = Logits(args)};
   const Device device = CurrentDevice();
-  const int buffers = Pass::kBuffers;
   int slots = kMaxSlots;
-  while (LayOut<Pass>(params, buffers, slots) > device.shared_bytes_per_block) --slots;
+  while (LayOut<Pass>(params, slots) > device.shared_bytes_per_block) --slots;
   const Schedule& schedule = params.schedule = Schedule(
       args, kOwn, kTileRows, kStreamedRows, Pass::kConsumers, slots / 2, device.multiprocessors);
   params.holds_window =
       WindowSpan(args, kOwn, schedule.own_rows.value(), kStreamedRows) < slots / 2;
 
-  cudaError_t error = cudaSuccess;
-  const auto describe = [&](CUtensorMap* maps, std::initializer_list<HeadArray> arrays, Side side) {
-    const int rows = (side == kOwn ? schedule.own_rows : schedule.streamed_rows).value();
-    for (const HeadArray& array : arrays) {
-      if (!error && array.data) error = MakeTensorMap(*maps, args, array, side, rows);
-      ++maps;
-    }
-  };
-  describe(params.own, own, kOwn);
-  describe(params.streamed, streamed, Other(kOwn));
-  describe(params.results, results, kOwn);
+  const int own_rows = schedule.own_rows.value();
+  cudaError_t error = DescribeArrays(params.own, args, own, kOwn, own_rows);
+  if (!error)
+    error = DescribeArrays(params.streamed, args, streamed, Other(kOwn),
+                           schedule.streamed_rows.value());
+  if (!error) error = DescribeArrays(params.results, args, results, kOwn, own_rows);
   if (error) return error;
   std::ranges::transform(results, params.stores,
                          [](const HeadArray& x) { return x.data != nullptr; });
   const Grid grid{schedule.blocks, (Pass::kConsumers + 1) * kWarpgroupSize,
-                  LayOut<Pass>(params, buffers, slots)};
+                  LayOut<Pass>(params, slots)};
   return Launch(PipelineKernel<Pass>, grid, stream, params);
 }
 

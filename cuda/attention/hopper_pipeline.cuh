@@ -29,7 +29,6 @@ struct PipelineParams {
   bool stores[2];
   bool holds_window;  // The ring has room for all that an own tile meets.
   Divisor slots;
-  int buffers;
   int ring, control;  // Byte offsets. The buffers come first.
   ScalarLayout own_scalars, streamed_scalars;
   int scalar_mask;  // A streamed tile's number, masked by this, says where its scalars are.
@@ -50,16 +49,6 @@ struct PipelineControl {
   ptx::Barrier slot_filled[2 * kMaxSlots], slot_freed[kMaxSlots];
   ptx::Barrier job_ready[2 * kMaxBuffers], job_staged[kMaxBuffers], buffer_freed[kMaxBuffers];
   int loads_started;
-};
-
-// A place in a ring of run-time size.
-struct RingPlace {
-  int index = 0, lap = 0;
-
-  __device__ void Advance(int size, int steps = 1) {
-    index += steps;
-    if (index >= size) index -= size, ++lap;
-  }
 };
 
 // A Pass has Mma, kOwn, kConsumers, kBuffers, kIsBackward, kOwnArrays and kResults.
@@ -140,7 +129,7 @@ class Pipeline {
           if (ptx::IsLeader()) {
             control().slot_freed[slot.index].Arrive(kFreeingArrivals - 4 * visitors);
             filled.ArriveAndExpect(Mma::kPanels * rows * 128);
-            ForEachPanel<kStreamed>(run, tile * rows, [&](int panel, const auto& corner) {
+            ForEachPanel<Mma, kStreamed>(p, run, tile * rows, [&](int panel, const auto& corner) {
               ptx::LoadBox(Slot(slot.index) + panel * Mma::kStreamedPanelBytes, &map, corner,
                            filled);
             });
@@ -166,7 +155,7 @@ class Pipeline {
     };
     for (Runs<kOwn> run(p, params.schedule); run.Next();) {
       const Range stream = run.Stream();
-      for (int i = 0; i < run.tiles; ++i, buffer.Advance(params.buffers)) {
+      for (int i = 0; i < run.tiles; ++i, buffer.Advance(Pass::kBuffers)) {
         const int first = (run.first_tile + i) * rows;
         ptx::Barrier& ready = take_buffer();
         if (HasScalars<kOwn>())
@@ -176,7 +165,7 @@ class Pipeline {
 #pragma unroll 1
           for (int array = 0; array < Pass::kOwnArrays; ++array) {
             const auto tile = ptx::ToShared(Buffer(buffer.index)) + array * Mma::kOwnBytes;
-            ForEachPanel<kOwn>(run, first, [&](int panel, const auto& corner) {
+            ForEachPanel<Mma, kOwn>(p, run, first, [&](int panel, const auto& corner) {
               ptx::LoadBox(tile + panel * Mma::kOwnPanelBytes, &params.own[array], corner, ready);
             });
           }
@@ -202,7 +191,7 @@ class Pipeline {
       }
       run_load += 2 * (stream.end - stream.begin);
     }
-    for (int i = 0; i < Pass::kConsumers; ++i, buffer.Advance(params.buffers)) {
+    for (int i = 0; i < Pass::kConsumers; ++i, buffer.Advance(Pass::kBuffers)) {
       ptx::Barrier& ready = take_buffer();
       if (HasScalars<kOwn>()) ready.Arrive();
       if (LaneIndex() == 0) control().jobs[buffer.index].tiles = -1, ready.Arrive();
@@ -213,7 +202,7 @@ class Pipeline {
 
   __device__ void StoreResults() const {
     if (!ptx::IsLeader()) return;
-    for (RingPlace buffer;; buffer.Advance(params.buffers)) {
+    for (RingPlace buffer;; buffer.Advance(Pass::kBuffers)) {
       control().job_staged[buffer.index].Wait(buffer.lap);
       const Job job = control().jobs[buffer.index];
       if (job.tiles < 0) return;
@@ -221,7 +210,7 @@ class Pipeline {
       for (int array = 0; array < Pass::kResults; ++array) {
         if (!params.stores[array]) continue;
         const auto tile = ptx::ToShared(Buffer(buffer.index)) + array * Mma::kOwnBytes;
-        ForEachPanel<kOwn>(job, job.first, [&](int panel, const auto& corner) {
+        ForEachPanel<Mma, kOwn>(p, job, job.first, [&](int panel, const auto& corner) {
           ptx::StoreBox(tile + panel * Mma::kOwnPanelBytes, &params.results[array], corner);
         });
       }
@@ -241,17 +230,6 @@ class Pipeline {
   template <Side kSide>
   __device__ bool HasScalars() const {
     return kHasStatistics<kSide> || p.query_ids;
-  }
-
-  // `where` has a sequence and a head.
-  template <Side kSide, typename Where, typename Visit>
-  __device__ void ForEachPanel(const Where& where, int first, Visit visit) const {
-    const int token = p.Locate<kSide>(first).quotient;
-#pragma unroll
-    for (int panel = 0; panel < Mma::kPanels; ++panel) {
-      const ptx::Corner corner = {panel * 64, 0, where.head, token, where.sequence};
-      visit(panel, corner);
-    }
   }
 
   template <Side kSide>

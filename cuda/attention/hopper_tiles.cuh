@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include <array>
+#include <initializer_list>
 
 #include "attention/window.cuh"
 #include "common/dispatch.cuh"
@@ -40,6 +41,39 @@ inline cudaError_t MakeTensorMap(CUtensorMap& map, const AttentionArgs& args,
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
 
+// A map for each array that is there.
+inline cudaError_t DescribeArrays(CUtensorMap* maps, const AttentionArgs& args,
+                                  std::initializer_list<HeadArray> arrays, Side side, int rows) {
+  cudaError_t error = cudaSuccess;
+  for (const HeadArray& array : arrays) {
+    if (!error && array.data) error = MakeTensorMap(*maps, args, array, side, rows);
+    ++maps;
+  }
+  return error;
+}
+
+// Calls `visit(panel, corner)` for the tile from index `first` on. `where` has a sequence and a
+// head.
+template <typename Mma, Side kSide, typename Where, typename Visit>
+__device__ void ForEachPanel(const Problem& p, const Where& where, int first, Visit visit) {
+  const int token = p.Locate<kSide>(first).quotient;
+#pragma unroll
+  for (int panel = 0; panel < Mma::kPanels; ++panel) {
+    const ptx::Corner corner = {panel * 64, 0, where.head, token, where.sequence};
+    visit(panel, corner);
+  }
+}
+
+// A place in a ring of tiles.
+struct RingPlace {
+  int index = 0, lap = 0;
+
+  __device__ void Advance(int size, int steps = 1) {
+    index += steps;
+    if (index >= size) index -= size, ++lap;
+  }
+};
+
 // A tile is kPanels panels side by side. An own tile has 64 rows, and a streamed one kGroups * 16.
 template <typename Element, int kPanels_, int kGroups_ = 4>
 struct WarpgroupMma {
@@ -62,6 +96,19 @@ struct WarpgroupMma {
     }
   }
 
+  // Writes the warpgroup's `kCount` groups of 16 columns as an own tile.
+  template <int kCount, typename Pack>
+  __device__ static void StageGroups(ptx::SharedAddress tile, Pack pack) {
+    const unsigned lane = ptx::Opaque(LaneIndex()), row = WarpIndex() % 4 * 16 + lane % 16;
+    const ptx::SharedAddress first = tile + row * 128 + (lane / 16 ^ lane % 8) * 16;
+#pragma unroll
+    for (int g = 0; g < kCount; ++g) {
+      uint32_t fragments[4];
+      pack(g, fragments);
+      ptx::StoreMatrices((first ^ g % 4 * 32) + g / 4 * kOwnPanelBytes, fragments);
+    }
+  }
+
   // Scores, rounded to be the left operand of a product.
   struct Weights {
     uint32_t fragments[kGroups][4];
@@ -74,6 +121,11 @@ struct WarpgroupMma {
 #pragma unroll
         for (uint32_t& bits : fragments[g]) bits = ptx::Opaque(bits);
       }
+    }
+
+    __device__ void Stage(ptx::SharedAddress tile) const {
+      StageGroups<kGroups>(tile,
+                           [&](int g, uint32_t (&to)[4]) { memcpy(to, fragments[g], sizeof(to)); });
     }
   };
 
@@ -109,14 +161,9 @@ struct WarpgroupMma {
 
     // Writes the sums over an own tile, for the copy engine to store.
     __device__ void Stage(ptx::SharedAddress tile) const {
-      const unsigned lane = ptx::Opaque(LaneIndex()), row = WarpIndex() % 4 * 16 + lane % 16;
-      const ptx::SharedAddress first = tile + row * 128 + (lane / 16 ^ lane % 8) * 16;
-#pragma unroll
-      for (int g = 0; g < 4 * kPanels; ++g) {
-        uint32_t fragments[4];
+      StageGroups<4 * kPanels>(tile, [&](int g, uint32_t (&fragments)[4]) {
         PackScores<T>(blocks[g / kBlockGroups][g % kBlockGroups], fragments);
-        ptx::StoreMatrices((first ^ g % 4 * 32) + g / 4 * kOwnPanelBytes, fragments);
-      }
+      });
     }
   };
 

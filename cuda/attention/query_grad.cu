@@ -47,11 +47,18 @@ struct QueryGradPass : ColumnSlices<WarpMma, WarpMma::kExact                    
     for (int half = 0; half < 2; ++half) {
       const int local = LaneIndex() / 4 + 8 * half, row = place.first + local;
       shift[half] = row < p.rows() ? BackwardShift(p.lse[statistics + row]) : 0;
+      const char* const grads = own + Mma::kGroupBytes + local * Mma::kRowBytes;
+      const int bytes = p.aligned ? out.Bytes(row) : 0;
+#pragma unroll 1
+      for (int byte = bytes + LaneIndex() % 4 * sizeof(T); byte < out.Bytes(row);
+           byte += 4 * sizeof(T))
+        dots[half] +=
+            static_cast<float>(out.Element<T>(row, byte)) * Vector<T, 1>::Load(grads + byte)[0];
 #pragma unroll
       for (int piece = 0; piece < kPieces; ++piece) {
         const int byte = piece * 64 + LaneIndex() % 4 * 16;
-        const auto o = byte < out.Bytes(row) ? Vector<T>::Load(out.Row(row) + byte) : Vector<T>{};
-        const auto g = Vector<T>::Load(own + Mma::kGroupBytes + local * Mma::kRowBytes + byte);
+        const auto o = byte < bytes ? Vector<T>::Load(out.Row(row) + byte) : Vector<T>{};
+        const auto g = Vector<T>::Load(grads + byte);
 #pragma unroll
         for (int i = 0; i < kVectorSize<T>; ++i) dots[half] += o[i] * g[i];
       }

@@ -135,6 +135,12 @@ __device__ void LoadStream(const SweepParams& params, const Step<kOwn>& step, in
   // A warp takes a whole group, so that the rows' places in the slot are constants.
 #pragma unroll 1
   for (int group = step.load_begin + WarpIndex(); group < step.end; group += params.plan.warps) {
+    if (!p.aligned) {
+      const ptx::SharedAddress slot = ptx::ToShared(slot_of(16 * group));
+      first.template CopyByElements<Mma>(16 * group, lane, slot);
+      second.template CopyByElements<Mma>(16 * group, lane, slot + Slot<Mma>::kSecondArray);
+      continue;
+    }
     const int lane_row = lane / kCopyLanes<Mma>;
     const ptx::SharedAddress slot = ptx::ToShared(slot_of(16 * group)) + lane_row * Mma::kRowBytes;
 #pragma unroll 4
@@ -183,6 +189,7 @@ __device__ void LoadOwn(const Problem& p, const HeadArray& array, const Place& p
   if (place.first >= p.Count<kOwn>()) return;
   const unsigned lane = ptx::Opaque(LaneIndex());
   const HeadRows<kOwn> rows(p, array, place.sequence, place.head);
+  if (!p.aligned) return rows.template CopyByElements<Mma>(place.first, lane, ptx::ToShared(group));
 #pragma unroll 4
   for (int done = 0; done < 16; done += kWarpSize / kCopyLanes<Mma>) {
     const int row = done + lane / kCopyLanes<Mma>;
@@ -273,10 +280,16 @@ __global__ void __launch_bounds__(32 * kMostWarps<Pass>, Pass::kMinBlocks)
       __syncthreads();  // This step's groups have landed, and the last step's have been read.
       ends_tile = step.EndsTile();
       Step<kOwn> next = step;
-      if (!ends_tile || tiles_left > 1) {
-        next = step.Next(params, slice);
-        LoadStream<Mma>(params, next, ptx::Opaque(head), ring);
-      }
+      bool must_load = !ends_tile || tiles_left > 1;
+      if (must_load) next = step.Next(params, slice);
+      const auto load_next = [&] {
+        if (must_load) LoadStream<Mma>(params, next, ptx::Opaque(head), ring);
+        must_load = false;
+      };
+      // A step of float32 is so many copies that a warp stalls starting them. Every other warp
+      // therefore multiplies a chunk first.
+      constexpr bool kStaggers = Mma::kIsFloat && Mma::kResident && Pass::kChunkGroups > 1;
+      if (!kStaggers || warp % 2) load_next();
       if (starts_tile) {
         if (has_rows) pass.Begin(p, place, own);
         if (Mma::kResident) prefetch_next_tile();
@@ -286,7 +299,9 @@ __global__ void __launch_bounds__(32 * kMostWarps<Pass>, Pass::kMinBlocks)
       const int end = min(window_end, step.end);
       for (; group + Pass::kChunkGroups <= end; group += Pass::kChunkGroups) {
         VisitChunk<Pass::kChunkGroups>(params, step, ring, group, mask, pass);
+        if (kStaggers) load_next();
       }
+      if (kStaggers) load_next();
       if constexpr (Pass::kChunkGroups > 1) {
 #pragma unroll 1
         for (; group < end; ++group) VisitChunk<1>(params, step, ring, group, mask, pass);

@@ -19,9 +19,13 @@ constexpr Side Other(Side side) { return side == Side::kQueries ? Side::kKeys : 
 // The arguments, with what is worth computing once on the host.
 struct Problem : AttentionArgs {
   Divisor by_group, by_offset_repeat;
+  bool aligned;
 
   explicit Problem(const AttentionArgs& args)
-      : AttentionArgs(args), by_group(group), by_offset_repeat(query_offset.repeat) {}
+      : AttentionArgs(args),
+        by_group(group),
+        by_offset_repeat(query_offset.repeat),
+        aligned(IsAligned()) {}
 
   template <Side kSide>
   __host__ __device__ int Count() const {
@@ -182,6 +186,16 @@ class Mask {
     if (p.query_ids) {
       const int32_t id = Uniform(ids_[0]);
       is_own_mixed_ = __any_sync(kAllLanes, (id < 0) | (ids_[0] != id) | (ids_[1] != id));
+    }
+  }
+
+  // Own indices past the end otherwise see what the last one does. That is harmless until their
+  // scores enter a sum over own indices.
+  __device__ void HideMissing(const Problem& p, const Place& place) {
+    if (place.first + 16 > p.Count<kOwn>()) unmasked_ = {0, 0};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (place.Index(half) >= p.Count<kOwn>()) width_[half] = 0;
     }
   }
 
