@@ -16,6 +16,7 @@ from jax_ops.reference import _linear_distillation as reference
 
 _MATRICES = ("student_hidden", "student_head", "teacher_hidden", "teacher_head")
 _FLOAT16_GRADIENT_SIZE = 256
+_ALIGNED_CLASSES = 64
 
 
 def linear_distillation_loss(
@@ -52,15 +53,31 @@ def linear_distillation_loss(
     return (reference.compute if implementation == "xla" else _compute)(options, operands)
 
 
+def _pad_classes(operands: Operands) -> Operands:
+    """Matrix products take several times as long on rows that are not whole 16-byte pieces."""
+    classes = operands["student_head"].shape[1]
+    padding = -classes % _ALIGNED_CLASSES if classes % 8 else 0
+    padded = {
+        f"{model}_head": jnp.pad(operands[f"{model}_head"], ((0, 0), (0, padding)))
+        for model in reference.MODELS
+    }
+    if "labels" in operands:  # A label out of range must stay so.
+        labels = operands["labels"]
+        padded["labels"] = jnp.where(labels < classes, labels, classes + padding)
+    return operands | padded
+
+
 def _sweep(
     options: Options, operands: Operands, row_scales: jax.Array, wanted: Wanted
 ) -> tuple[Terms, Operands]:
     """The rows' terms, and the wanted gradients of `sum(row_scales * rows)`, in the sum type."""
     names = [name for name in _MATRICES if name in wanted]
     models = [model for model in reference.MODELS if any(name.startswith(model) for name in names)]
+    classes, operands = operands["student_head"].shape[1], _pad_classes(operands)
 
     def step(totals: Operands, index: jax.Array) -> tuple[Operands, Terms]:
         chunk = reference.take_chunk(operands, index)
+        chunk |= {model: chunk[model].at[:, classes:].set(-jnp.inf) for model in reference.MODELS}
         scales = row_scales[:, index] if row_scales.ndim else row_scales
         results = run_kernel(options, chunk | {"cotangent": scales}, terms=True, gradients=models)
         updated = {}
@@ -78,6 +95,7 @@ def _sweep(
 
     zeros = {name: jnp.zeros_like(operands[name], sum_type(operands[name])) for name in names}
     totals, terms = jax.lax.scan(step, zeros, jnp.arange(operands["weights"].shape[1]))
+    totals = {name: x[:, :classes] if "head" in name else x for name, x in totals.items()}
     return jax.tree.map(jnp.transpose, terms), totals
 
 
