@@ -12,7 +12,7 @@ from harness import HAS_GPU
 
 import jax_ops
 from jax_ops._demo import run as demo
-from jax_ops.bench import _measure, _report, _timing, _workloads
+from jax_ops.bench import _measure, _report, _steps, _timing, _workloads
 from jax_ops.bench.__main__ import main as bench
 from jax_ops.bench._case import Case
 
@@ -89,6 +89,33 @@ def test_the_benchmarks_peers_compute_the_same_thing(no_timer, family, tmp_path)
     assert (tmp_path / "rows.png").read_bytes().startswith(b"\x89PNG")
 
 
+SMALL_STEPS = {
+    "distillation": {"batch": 1, "tokens": 16, "width": 64, "classes": 50, "layers": [1, 1]},
+    "attention_block": {"batch": 1, "tokens": 16, "width": 8, "heads": 2, "kv_heads": 1},
+    "local_correlation": {"volume": [6, 7, 8]},
+}
+
+
+def measure_step(model, monkeypatch):
+    monkeypatch.setattr(_steps, "STEPS", 5)
+    dtype = "float32" if model == "local_correlation" else "bfloat16"
+    parameters = SMALL_STEPS[model] | {"model": model, "window": 3, "dtype": dtype}
+    return _steps.measure(_workloads.Workload("step/small", parameters))
+
+
+@pytest.mark.parametrize("model", SMALL_STEPS)
+def test_a_whole_step_learns_what_its_peer_does(no_timer, model, monkeypatch):
+    row = measure_step(model, monkeypatch)
+    assert not row.skipped
+    assert len(row.losses["jax_ops"]) == 5
+    assert "| step | -" in _report.table([row])
+
+
+def test_a_step_that_learns_something_else_is_not_timed(no_timer, monkeypatch):
+    monkeypatch.setattr(jax_ops, "avg_pool3d", lambda x, **_: x)
+    assert "loss curve differs" in measure_step("local_correlation", monkeypatch).skipped["jax_ops"]
+
+
 def test_the_benchmark_does_not_time_a_wrong_result(no_timer, monkeypatch):
     monkeypatch.setattr(jax_ops, "kl_div", lambda x, t: (x * t).sum())
     workload = _workloads.Workload("kl_div/small", SMALL_WORKLOADS["kl_div"] | {"dtype": "float32"})
@@ -108,7 +135,7 @@ def test_the_benchmark_goes_on_when_a_peer_fails_as_it_runs(no_timer):
 
 
 def test_the_benchmark_selects_by_family_or_name(capsys):
-    assert {w.name.split("/")[0] for w in _workloads.select([])} == set(SMALL_WORKLOADS)
+    assert {w.name.split("/")[0] for w in _workloads.select([])} == {*SMALL_WORKLOADS, "step"}
     assert [w.name for w in _workloads.select(["ssim", "kl_div/gpt2"])] == [
         "kl_div/gpt2",
         "avg_pool3d/ssim",

@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 from tqdm import tqdm
 
-from jax_ops.bench import _measure, _report, _workloads
+from jax_ops.bench import _measure, _report, _steps, _workloads
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -41,7 +41,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     with tqdm(workloads, unit="workload") as progress:
         for workload in progress:
             progress.set_description(workload.name)
-            rows += _measure.measure(workload)
+            is_step = workload.name.startswith("step/")
+            rows += [_steps.measure(workload)] if is_step else _measure.measure(workload)
             if arguments.json:
                 _report.write_json(rows, arguments.json)
     print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}\n")

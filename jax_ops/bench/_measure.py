@@ -1,5 +1,6 @@
 """Checks and times every implementation of one workload."""
 
+import contextlib
 import dataclasses
 import functools
 import gc
@@ -25,11 +26,14 @@ class Row:
 
     workload: str
     mode: str
-    floor: float
+    floor: float | None
     target: float | None
     times: dict[str, float] = dataclasses.field(default_factory=dict)
     temporary_bytes: dict[str, int] = dataclasses.field(default_factory=dict)
+    peak_bytes: dict[str, int] = dataclasses.field(default_factory=dict)
+    """Of a whole step: its arguments, its results and its temporaries."""
     skipped: dict[str, str] = dataclasses.field(default_factory=dict)
+    losses: dict[str, list[float]] = dataclasses.field(default_factory=dict)
 
     @property
     def best_peer(self) -> str | None:
@@ -86,7 +90,7 @@ def _fill(row: Row, case: Case) -> None:
 
     expected: tuple[str, list[jax.Array]] | None = None
     for name, prepare in candidates.items():
-        try:
+        with noting_failure(row, name):
             call = prepare()
             # Waits, so that a peer that runs out of memory fails here and not in the later checks.
             results = jax.block_until_ready(call(*arguments))
@@ -97,11 +101,17 @@ def _fill(row: Row, case: Case) -> None:
             if isinstance(call, jax.stages.Compiled):
                 analysis: Any = call.memory_analysis()
                 row.temporary_bytes[name] = analysis.temp_size_in_bytes
-        except Exception as error:  # Peers refuse workloads with errors of every type.
-            missing = isinstance(error, ModuleNotFoundError)
-            reason = f"{type(error).__name__}: {error}".splitlines()[0][:200]
-            row.skipped[name] = f"not installed ({error})" if missing else reason
     gc.collect()
+
+
+@contextlib.contextmanager
+def noting_failure(row: Row, name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Peers refuse workloads with errors of every type.
+        missing = isinstance(error, ModuleNotFoundError)
+        reason = f"{type(error).__name__}: {error}".splitlines()[0][:200]
+        row.skipped[name] = f"not installed ({error})" if missing else reason
 
 
 def _compile(function: Any, arguments: tuple[Any, ...]) -> jax.stages.Compiled:

@@ -22,14 +22,14 @@ def table(rows: Sequence[Row]) -> str:
             "Best peer µs",
             "Speed-up",
             "Target",
-            "Temp MB (peer's)",
+            "Memory MB (peer's)",
             "Other peers µs",
         ]
     ]
     for row in rows:
         best, speedup = row.best_peer, row.speedup
         short = speedup is not None and row.target is not None and speedup < row.target
-        memory = [row.temporary_bytes.get(name or "") for name in (OURS, best)]
+        memory = [(row.temporary_bytes | row.peak_bytes).get(name or "") for name in (OURS, best)]
         ours_memory, peer_memory = (
             "-" if size is None else f"{size / 1e6:,.1f}" for size in memory
         )
@@ -37,7 +37,7 @@ def table(rows: Sequence[Row]) -> str:
         lines.append([
             row.workload,
             row.mode,
-            _time(row.floor),
+            "-" if row.floor is None else _time(row.floor),
             _time(row.times[OURS]) if OURS in row.times else "FAILED",
             f"{_time(row.times[best])} {best}" if best else "-",
             f"{speedup:.2f}" if speedup else "-",
@@ -79,7 +79,7 @@ def write_plot(rows: Sequence[Row], path: Path) -> None:
     names = list(dict.fromkeys(row.workload for row in rows))
     figure = Figure(figsize=(8, 1.2 + 0.3 * len(names)), layout="constrained")
     axes = figure.subplots()
-    for mode, shift in zip(MODES, (-0.2, 0.2), strict=True):
+    for mode, shift in zip((*MODES, "step"), (-0.2, 0.2, 0), strict=True):
         bars = [
             (names.index(r.workload) + shift, r.speedup)
             for r in rows
