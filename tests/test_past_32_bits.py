@@ -1,9 +1,16 @@
-"""Arrays of more than 2^31 elements. These need a GPU with 16 GB free."""
+"""Arrays of more than 2^31 elements. These need a GPU with 40 GB free.
+
+Also more batch elements than a grid's second axis could count.
+"""
+
+import functools
+import math
 
 import jax
 import jax.numpy as jnp
 import pytest
 from harness import HAS_GPU
+from operator_table import assert_trees_close, train
 
 import jax_ops
 
@@ -56,3 +63,53 @@ def test_avg_pool3d():
         return [(a[0, 129] == a[0, 0]).all() & a[0, 0].any() for a in (y, pullback(y)[0])]
 
     assert all(run())
+
+
+def copies(count, *shape):
+    one = jnp.sin(jnp.arange(float(math.prod(shape)))).astype(jnp.bfloat16).reshape(shape)
+    return jnp.broadcast_to(one, (count, *shape))
+
+
+def assert_last_copy_is_like_the_first(function, *shapes):
+    @jax.jit
+    def run():
+        y, pullback = jax.vjp(function, *(copies(*shape) for shape in shapes))
+        return [(a[-1] == a[0]).all() & a[0].any() for a in (y, *pullback(y))]
+
+    assert all(run())
+
+
+def test_attention():
+    assert_last_copy_is_like_the_first(
+        functools.partial(jax_ops.sliding_window_attention, implementation="cuda"),
+        (130, 4096, 32, 128),
+        *[(130, 4096, 1, 128)] * 2,
+    )
+
+
+@pytest.mark.parametrize("outputs", [3, 8])
+def test_batch_fc(outputs):
+    assert_last_copy_is_like_the_first(
+        functools.partial(jax_ops.batch_fc, implementation="cuda"),
+        (130, 2**19, 32),
+        (130, 32, outputs),
+    )
+
+
+def test_ensemble():
+    assert_last_copy_is_like_the_first(
+        lambda x: jax_ops.segment_sigmoid_mean(x, [2**23] * 2, implementation="cuda"), (130, 2**24)
+    )
+
+
+def test_more_than_65535_batch_elements(operator):
+    operands = operator.operands(7)
+
+    @jax.jit
+    def run(*operands):
+        results = jax.vmap(train(operator.using("cuda")))(
+            *(jnp.tile(x, (10_000,) + (1,) * (x.ndim - 1)) for x in operands)
+        )
+        return jax.tree.map(lambda x: x[-7:], results)
+
+    assert_trees_close(run(*operands), jax.jit(jax.vmap(train(operator.using("xla"))))(*operands))

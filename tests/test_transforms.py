@@ -7,10 +7,13 @@ import jax
 import jax.numpy as jnp
 import pytest
 from harness import assert_same_bits
+from jax.experimental.compilation_cache import compilation_cache
 from operator_table import assert_trees_close, scalar, train
 
 import jax_ops
 from jax_ops._binding import extension
+
+CACHE_OPTIONS = ("jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs")
 
 
 def compare(transform, operator, operands, implementation="cuda"):
@@ -175,3 +178,39 @@ def test_threads_and_donated_operands(operator):
     assert_trees_close(first, expected)
     for results in rest:
         assert_same_bits(results, first)
+
+
+def test_an_empty_batch(operator):
+    results = jax.jit(jax.vmap(train(operator.using("cuda"))))(*operator.operands(0))
+    assert [x.shape for x in jax.tree.leaves(results)] == [
+        (0,),
+        *((0, *s) for s in operator.shapes),
+    ]
+
+
+@pytest.fixture
+def cache_hits(tmp_path):
+    """Turns on the persistent compile cache, and lists its hits."""
+    hits = []
+
+    def listen(event, **_):
+        hits.extend([event] if event.endswith("/cache_hits") else [])
+
+    before = {name: getattr(jax.config, name) for name in CACHE_OPTIONS}
+    for name, value in zip(CACHE_OPTIONS, (str(tmp_path), 0.0), strict=True):
+        jax.config.update(name, value)
+    compilation_cache.reset_cache()
+    jax.monitoring.register_event_listener(listen)
+    yield hits
+    jax.monitoring.unregister_event_listener(listen)
+    for name, value in before.items():
+        jax.config.update(name, value)
+    compilation_cache.reset_cache()
+
+
+def test_the_persistent_compile_cache(operator, cache_hits):
+    operands = jax.block_until_ready(operator.operands())
+    cache_hits.clear()
+    first, second = (jax.jit(train(operator.using("cuda")))(*operands) for _ in range(2))
+    assert len(cache_hits) == 1
+    assert_same_bits(first, second)

@@ -1,0 +1,171 @@
+"""Every GPU kernel, forward and backward, under conditions that show a memory fault or a race."""
+
+import functools
+import math
+import os
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from harness import HAS_GPU, IS_HOPPER, assert_same_bits, kernels_launched, random, with_gradients
+
+import jax_ops
+
+pytestmark = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+
+bind = functools.partial
+
+
+def attention(size, kernel, queries=300, keys=300, **options):
+    shapes = [(2, queries, 3, size), *[(2, keys, 1, size)] * 2]
+    return bind(jax_ops.sliding_window_attention, **options), shapes, kernel
+
+
+def pool(shape, *geometry, kernel, **options):
+    return lambda x, **kw: jax_ops.avg_pool3d(x, *geometry, **options, **kw), [shape], kernel
+
+
+def layers(inputs, outputs, kernel):
+    shapes = [(3, 777, inputs), (3, inputs, outputs), (3, outputs)]
+    return bind(jax_ops.batch_fc, activation="gelu"), shapes, kernel
+
+
+def ensemble(lengths, kernel):
+    def function(x, weights, **kw):
+        return jax_ops.ensemble_reduce(x, np.array(lengths), weights, **kw)
+
+    return function, [(sum(lengths) + 3,), (len(lengths),)], kernel
+
+
+# The function, its operands' shapes, and a kernel that it must launch on Hopper.
+CASES = {
+    "attention-64": attention(64, "Pipeline"),
+    "attention-128": attention(128, "Pipeline", window=(200, 30), segment_ids=np.arange(300) // 70),
+    "attention-256": attention(256, "Pipeline", window=(None, 0), segment_ids=np.arange(300) // 70),
+    "attention-one-pass-64": attention(64, "Fused", 200, 1100, window=(None, 0), query_offset=850),
+    "attention-one-pass-128": attention(
+        128, "Fused", 200, 1100, window=(None, 0), query_offset=850
+    ),
+    "attention-decode": attention(128, "Merge", 1, 2000, window=(None, 0), query_offset=1900),
+    "kl_div-long": (bind(jax_ops.kl_div, log_target=True), [(5, 20011)] * 2, "LongRows"),
+    "kl_div-short": (
+        bind(jax_ops.kl_div, log_target=True, reduction="row"),
+        [(999, 37)] * 2,
+        "ShortRows",
+    ),
+    "distillation-long": (jax_ops.distillation_loss, [(300, 9001)] * 2, "Cluster"),
+    "distillation-short": (bind(jax_ops.distillation_loss, beta=0.5), [(300, 77)] * 2, "Streaming"),
+    "pool-direct": pool((3, 9, 13, 16), 2, kernel="Spread"),
+    "pool-strips": pool((3, 9, 21, 37), 3, 1, 1, kernel="Strips"),
+    "pool-looping-strips": pool((3, 9, 31, 37), 5, 3, 1, kernel="Strips"),
+    "pool-columns": pool((9, 13, 11, 16), 2, 1, layout="NDHWC", kernel="Columns"),
+    "pool-head": pool((2, 8, 7, 7, 72), (2, 7, 7), 1, layout="NDHWC", kernel="Planes"),
+    "pool-global": pool((2, 33, 35, 37), (33, 35, 37), kernel="Windows"),
+    "batch_fc-tiny": layers(9, 11, "TinyBackward"),
+    "batch_fc-narrow": layers(40, 24, "AddShares"),
+    "batch_fc-wide": layers(136, 200, "WideBackward"),
+    "ensemble-small": ensemble([5, 0, 100, 31], "Small"),
+    "ensemble-streamed": ensemble([30000, *range(300), 9000], "Tiles"),
+}
+
+
+class Step:
+    def __init__(self, name):
+        function, shapes, self.kernel = CASES[name]
+        function = bind(function, implementation="cuda")
+        operands = [random(i, shape, "bfloat16") for i, shape in enumerate(shapes)]
+        cotangent = random(9, jax.eval_shape(function, *operands).shape)
+        self.function, self.arguments = (
+            with_gradients(function),
+            jax.device_put((operands, cotangent)),
+        )
+
+    def compile(self, **options):
+        return jax.jit(self.function).lower(*self.arguments).compile(options)
+
+
+@pytest.fixture(params=["0", "1"], ids=["best", "portable"])
+def path(request):
+    with mock.patch.dict(os.environ, JAX_OPS_PORTABLE=request.param):
+        yield
+
+
+@pytest.fixture(params=CASES)
+def step(request):
+    return Step(request.param)
+
+
+@pytest.mark.skipif(not IS_HOPPER, reason="names Hopper's kernels")
+def test_the_case_reaches_its_kernel(step):
+    assert f"{step.kernel}Kernel" in kernels_launched(step.function, *step.arguments)
+
+
+def test_one_run(step, path):
+    """The one to run under compute-sanitizer."""
+    assert all(np.isfinite(x).all() for x in jax.device_get(step.compile()(*step.arguments)))
+
+
+def test_repeats_on_memory_that_held_nan(step, path):
+    compiled = step.compile()
+    first = jax.device_get(compiled(*step.arguments))
+    sizes = [*(x.nbytes for x in first), max(compiled.memory_analysis().temp_size_in_bytes, 1)]
+    reuses = 0
+    for _ in range(100):
+        # Bytes of all ones are NaN in every type. The allocator gives the step what was just freed.
+        poison = jax.block_until_ready([jax.device_put(np.full(n, 255, np.uint8)) for n in sizes])
+        addresses = {x.unsafe_buffer_pointer() for x in poison}
+        for x in poison:
+            x.delete()
+        results = compiled(*step.arguments)
+        reuses += any(x.unsafe_buffer_pointer() in addresses for x in results)
+        assert_same_bits(results, first)
+        del results
+    assert reuses > 50
+
+
+def assert_alike(actual, expected):
+    """Other alignments take other kernels, which round differently."""
+    for got, want in zip(actual, expected, strict=True):
+        got, want = (np.asarray(x, np.float32).ravel() for x in (got, want))
+        assert np.linalg.norm(got - want) <= 0.01 * np.linalg.norm(want)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_views_at_odd_offsets(step, dtype):
+    """XLA passes a slice in place, at any offset, if its size is a multiple of 256 bytes."""
+    leaves, tree = jax.tree.flatten(jax.device_get(step.arguments))
+    copies = 128 // math.gcd(128, *(x.size for x in leaves if x.ndim))
+    leaves = [np.stack([x.astype(dtype)] * copies) for x in leaves]
+    function = jax.vmap(lambda *arrays: step.function(*tree.unflatten(arrays)))
+    expected = jax.device_get(jax.jit(function)(*leaves))
+
+    @jax.jit
+    def run(padded):
+        return function(
+            *(x[1:].reshape(like.shape) for x, like in zip(padded, leaves, strict=True))
+        )
+
+    assert_alike(run([np.pad(x.ravel(), (1, 0)) for x in leaves]), expected)
+
+
+def test_a_result_written_over_its_operand():
+    @functools.partial(jax.jit, donate_argnums=0)
+    def smooth_first(x):
+        return x.at[:1].set(jax_ops.avg_pool3d(x[:1], 5, 1, 2, implementation="cuda"))
+
+    x = random(0, (2, 256, 256, 256))
+    expected = jax_ops.avg_pool3d(x[:1], 5, 1, 2, implementation="cuda")
+    assert_same_bits(smooth_first(jnp.asarray(x))[:1], expected)
+
+
+def test_cuda_graphs(step):
+    plain = step.compile(xla_gpu_enable_command_buffer="")
+    captured = step.compile(
+        xla_gpu_enable_command_buffer="FUSION,CUSTOM_CALL", xla_gpu_graph_min_graph_size=1
+    )
+    operands, cotangent = step.arguments
+    for sign in (1, -1, 1):
+        changed = [jnp.asarray(-np.asarray(x) if sign < 0 else x) for x in operands]
+        assert_same_bits(captured(changed, cotangent), plain(changed, cotangent))
