@@ -49,7 +49,8 @@ struct Memory {
     if (threadIdx.x == 0) ticket = atomicAdd(&params.tiles.records->blocks_started, 1);
     if (threadIdx.x == kWarpSize) {
       own_filled.Init(1);
-      for (int i = 0; i < kStages; ++i) stage_filled[i].Init(1), stage_freed[i].Init(8);
+      for (int i = 0; i < kStages; ++i)
+        stage_filled[i].Init(1), stage_freed[i].Init(2 * kWarpgroupSize);
       for (int i = 0; i < 2; ++i) {
         scores_filled[i].Init(8), scores_freed[i].Init(8), square_freed[i].Init(1);
         for (ptx::Barrier& barrier : square_filled[i]) barrier.Init(4);
@@ -192,7 +193,7 @@ class Block {
       if (step > 0) HandOver(square, group, step - 1);
       ptx::WaitForProducts();
       key_grad.Pin(), value_grad.Pin();
-      ArriveAsWarp(m_.stage_freed[stage.index]);
+      m_.stage_freed[stage.index].Arrive();  // By every lane, for each has read the statistics.
     }
     Scores square[4];
     StartSquare(square, group, job_.steps - 1);

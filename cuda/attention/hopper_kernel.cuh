@@ -70,8 +70,7 @@ class Work {
     return Address(tile, array);
   }
   __device__ void Free(const Tile& tile, int array) const {
-    __syncwarp();  // Every lane has read the tile's scalars.
-    if (LaneIndex() == 0) pipeline_.control().slot_freed[SlotOf(tile, array)].Arrive();
+    pipeline_.FreeSlot(SlotOf(tile, array), array);
   }
 
   // The statistic at `offset`, for the streamed row of score [g][j][i].

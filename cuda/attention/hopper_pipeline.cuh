@@ -88,6 +88,14 @@ class Pipeline {
     control().job_ready[job % (2 * kMaxBuffers)].Wait(job / (2 * kMaxBuffers));
   }
 
+  // The whole warp calls this. Lanes that have read a tile's scalars each arrive for themselves:
+  // racecheck does not follow an order that passes through one lane.
+  __device__ void FreeSlot(int slot, int array) const {
+    const bool by_lanes = array == kArrayWithScalars && HasScalars<kStreamed>();
+    __syncwarp();
+    if (by_lanes || LaneIndex() == 0) control().slot_freed[slot].Arrive(by_lanes ? 1 : kWarpSize);
+  }
+
   // The whole block runs this.
   __device__ void Init() const {
     PipelineControl& c = control();
@@ -127,7 +135,7 @@ class Pipeline {
           if (slot.lap > 0) control().slot_freed[slot.index].Wait(slot.lap - 1);
           __syncwarp();  // Every lane has seen that phase end before the next one can.
           if (ptx::IsLeader()) {
-            control().slot_freed[slot.index].Arrive(kFreeingArrivals - 4 * visitors);
+            control().slot_freed[slot.index].Arrive(kFreeingArrivals - kWarpgroupSize * visitors);
             filled.ArriveAndExpect(Mma::kPanels * rows * 128);
             ForEachPanel<Mma, kStreamed>(p, run, tile * rows, [&](int panel, const auto& corner) {
               ptx::LoadBox(Slot(slot.index) + panel * Mma::kStreamedPanelBytes, &map, corner,
@@ -220,8 +228,8 @@ class Pipeline {
   }
 
  private:
-  // One from each warp of each visitor, and the rest from the loading warp.
-  static constexpr int kFreeingArrivals = 4 * kMaxRunTiles + 1;
+  // One for each thread of each visitor, and the rest from the loading warp.
+  static constexpr int kFreeingArrivals = kWarpgroupSize * kMaxRunTiles + 1;
 
   __device__ char* ScalarsAt(const ScalarLayout& layout, int index) const {
     return memory_ + layout.first + index * layout.stride;
