@@ -13,10 +13,11 @@ from jax_ops._arguments.ensemble import Operands, Options, parse_means, parse_re
 from jax_ops._binding import Arrays, Kernel, Signature, Wanted, differentiable
 from jax_ops.reference import _ensemble as reference
 
-# These repeat cuda/ensemble/api.h, whose handlers check them.
+# These repeat cuda/ensemble/, whose handlers check the ones that safety depends on.
 _MAX_SMALL_MODELS = 256
 _MAX_SMALL_LENGTH = 8192
 _TILE_BYTES = 16384
+_GROUP_MODELS = 4096
 
 _AXES = (
     dict.fromkeys(["logits", "logits_grad", "unit_logits_grad"], "l")
@@ -106,7 +107,12 @@ def _stream_reference(
     means, pullback = jax.vjp(
         lambda x: reference.compute(options, {"logits": x, "lengths": lengths}), logits
     )
-    return {"means": means, "logits_grad": pullback(jnp.zeros_like(means) + weights * cotangent)[0]}
+    weights = jnp.zeros_like(means) + weights
+    return {
+        "means": means,
+        "total": reference.weighted_sum(means, lengths, weights),
+        "logits_grad": pullback(weights * cotangent)[0],
+    }
 
 
 _small_kernel = Kernel(
@@ -119,7 +125,7 @@ _stream_kernel = Kernel(
     Signature(
         "jax_ops_ensemble_stream_v1",
         _AXES | _STREAM_SCRATCH,
-        optional=["means", "logits_grad"],
+        optional=["means", "total", "logits_grad"],
         scratch=list(_STREAM_SCRATCH),
         shared=_SHARED,
         aliases={"logits_grad": "unit_logits_grad"},
@@ -158,19 +164,18 @@ def _small_backward(options: Options, saved: Any, cotangent: jax.Array, wanted: 
     return {name: results[f"{name}_grad"] for name in wanted}
 
 
-def _stream(options: Options, operands: Arrays, *, means: bool, gradient: bool) -> Arrays:
+def _stream(options: Options, operands: Arrays, *results: str) -> Arrays:
     logits = operands["logits"]
     return _stream_kernel(
         options,
         operands,
         {
-            "means": sum_type(logits) if means else None,
-            "logits_grad": logits.dtype if gradient else None,
+            **{x: logits.dtype if x == "logits_grad" else sum_type(logits) for x in results},
             "group_lengths": jnp.int32,
             "tile_starts": jnp.int32,
             "tile_heads": sum_type(logits),
         },
-        g=min(1024, operands["lengths"].shape[-1] // 1024 + 1),
+        g=min(1024, operands["lengths"].shape[-1] // _GROUP_MODELS + 1),
         t=-(-(logits.shape[-1] * logits.dtype.itemsize + 16) // _TILE_BYTES) + 1,
         w=4,
     )
@@ -178,21 +183,26 @@ def _stream(options: Options, operands: Arrays, *, means: bool, gradient: bool) 
 
 def _stream_forward(options: Options, operands: Arrays, wanted: Wanted) -> tuple[jax.Array, Any]:
     if "weights" not in operands:
-        return _stream(options, operands, means=True, gradient=False)["means"], (operands, None)
+        return _stream(options, operands, "means")["means"], (operands, None)
     # A scalar nearly always has the cotangent 1, so write its gradient now, while the logits are
     # on chip. The backward kernels then find nothing to do.
-    speculate = "logits" in wanted and operands["logits"].ndim == 1
-    results = _stream(options, operands, means=True, gradient=speculate)
-    total = reference.weighted_sum(results["means"], operands["lengths"], operands["weights"])
-    return total, ({**operands, "unit_logits_grad": results.get("logits_grad")}, results["means"])
+    gradient = ["logits_grad"] if "logits" in wanted and operands["logits"].ndim == 1 else []
+    if "weights" in wanted:
+        results = _stream(options, operands, "means", *gradient)
+        total = reference.weighted_sum(results["means"], operands["lengths"], operands["weights"])
+    else:
+        results = _stream(options, operands, "total", *gradient)
+        total = results["total"]
+    saved = {**operands, "unit_logits_grad": results.get("logits_grad")}
+    return total, (saved, results.get("means"))
 
 
 def _stream_backward(options: Options, saved: Any, cotangent: jax.Array, wanted: Wanted) -> Arrays:
     operands, means = saved
     gradients = {}
     if "logits" in wanted:
-        operands = {**operands, "weights" if means is None else "cotangent": cotangent}
-        gradients["logits"] = _stream(options, operands, means=False, gradient=True)["logits_grad"]
+        operands = {**operands, "cotangent" if "weights" in operands else "weights": cotangent}
+        gradients["logits"] = _stream(options, operands, "logits_grad")["logits_grad"]
     if "weights" in wanted:
         gradients["weights"] = cotangent[..., None] * means
     return gradients

@@ -21,6 +21,7 @@ def check(
     batch=(),
     dtype="float32",
     weighted=True,
+    learned=True,
     cotangent=None,
     **options,
 ):
@@ -71,7 +72,15 @@ def check(
             logits, lengths, *weights, offsets=offsets, **options, implementation=implementation
         )
 
-    assert_accurate(operator, oracle, operands, cotangent)
+    if learned:
+        return assert_accurate(operator, oracle, operands, cotangent)
+    logits, weights = operands
+    return assert_accurate(
+        lambda x, **rest: operator(x, weights, **rest),
+        lambda x, cotangent: oracle(x, weights.astype(x.dtype), cotangent)[:2],
+        [logits],
+        cotangent,
+    )
 
 
 LENGTHS = {
@@ -95,6 +104,26 @@ def test_means(pattern, dtype):
 @pytest.mark.parametrize("pattern", ["tiny", "few-long", "many-short"])
 def test_weighted_sum(pattern, cotangent):
     check(*LENGTHS[pattern], cotangent=cotangent)
+
+
+@pytest.mark.parametrize("batch", [(), (3,)], ids=str)
+@pytest.mark.parametrize("pattern", ["few-long", "many-short", "single-logits", "mostly-empty"])
+def test_fixed_weights(pattern, batch):
+    """Without the weights' gradient, the kernels sum by tiles and store no means."""
+    size, lengths = LENGTHS[pattern]
+    check(size + 1, lengths, batch=batch, learned=False)
+
+
+def test_many_tiny_ensembles():
+    check(41, RNG().integers(-1, 5, (1030, 10)), batch=(1030,), normalize=True)
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("excess", [0, 1, 2**30])
+def test_a_traced_length_out_of_range_makes_the_sum_nan(implementation, size, excess):
+    reduce = jax.jit(functools.partial(jax_ops.ensemble_reduce, implementation=implementation))
+    total = reduce(jnp.zeros(size), jnp.array([2, size - 2 + excess, 0]), jnp.array([1, 0, np.nan]))
+    assert_close(total, np.nan if excess else 0.5)
 
 
 @pytest.mark.parametrize(

@@ -51,16 +51,22 @@ struct Scan {
   T before, total;
 };
 
+// The sum of the integers of this lane and those before it.
+template <typename T>
+__device__ T LaneScan(T value) {
+#pragma unroll
+  for (int step = 1; step < kWarpSize; step *= 2) {
+    const T below = __shfl_up_sync(kAllLanes, value, step);
+    if (LaneIndex() >= step) value += below;
+  }
+  return value;
+}
+
 // The sum of the integers of the threads before this one, and of the whole block of kWarps.
 template <int kWarps, typename T>
 __device__ Scan<T> BlockScan(T value) {
   __shared__ T warp_sums[kWarps];
-  T inclusive = value;
-#pragma unroll
-  for (int step = 1; step < kWarpSize; step *= 2) {
-    const T below = __shfl_up_sync(kAllLanes, inclusive, step);
-    if (LaneIndex() >= step) inclusive += below;
-  }
+  const T inclusive = LaneScan(value);
   __syncthreads();  // An earlier call's sums have been read.
   if (LaneIndex() == kWarpSize - 1) warp_sums[WarpIndex()] = inclusive;
   __syncthreads();  // Every warp's sum is written.

@@ -15,6 +15,7 @@ struct Segments {
   Cotangent cotangent;  // Of each batch element's weighted sum.
   // Each may be null.
   void* means;        // [batch, models]
+  void* total;        // [batch]: the means' weighted sum.
   void* logits_grad;  // [batch, length]
 };
 
@@ -24,7 +25,7 @@ inline constexpr int kMaxSmallModels = 256, kMaxSmallLength = 8192;
 struct SmallEnsembleArgs : Segments {
   Shared offsets, weights;  // [batch, models], or absent.
   const void* means_grad;   // [batch, models]: the cotangent, where there are no weights.
-  void *total, *weights_grad;
+  void* weights_grad;
   bool normalize, is_signed;
 };
 
@@ -44,7 +45,8 @@ struct StreamEnsembleArgs : Segments {
   // Scratch.
   int64_t* group_lengths;  // [batch, groups]
   TileStart* tile_starts;  // [batch, tiles]; the last only marks the end of the segments.
-  void* tile_heads;        // [batch, tiles]: the tile's share of a model that began before it.
+  // [batch, tiles]: the tile's share of a model that began before it, or else of the total.
+  void* tile_heads;
 };
 
 cudaError_t LaunchSmallEnsemble(const SmallEnsembleArgs& args, cudaStream_t stream);

@@ -13,6 +13,7 @@ Segments ReadSegments(Call& call) {
   call.Require(args.lengths.data, "lengths is missing");
   args.cotangent.values = call.SharedInput("cotangent", "", SumType(args.type));
   args.means = call.OptionalOutput("means", "m", SumType(args.type));
+  args.total = call.OptionalOutput("total", "", SumType(args.type));
   args.logits_grad = call.OptionalOutput("logits_grad", "l", args.type);
   args.batch = call.batch();
   args.length = call.extent('l');
@@ -28,7 +29,6 @@ Status EnsembleSmall(Call& call) {
   args.offsets = call.SharedInput("offsets", "m", DType::kInt32);
   args.weights = call.SharedInput("weights", "m", sum_type);
   args.means_grad = call.OptionalInput("means_grad", "m", sum_type);
-  args.total = call.OptionalOutput("total", "", sum_type);
   args.weights_grad = call.OptionalOutput("weights_grad", "m", sum_type);
   args.normalize = call.Flag("normalize");
   args.is_signed = call.Flag("signed");
@@ -40,9 +40,12 @@ Status EnsembleSmall(Call& call) {
 Status EnsembleStream(Call& call) {
   StreamEnsembleArgs args{ReadSegments(call)};
   args.weights = call.SharedInput("weights", "m", SumType(args.type));
-  call.Require(args.weights.data || !args.logits_grad, "logits_grad needs weights");
+  call.Require(args.weights.data || !(args.logits_grad || args.total),
+               "logits_grad and total need weights");
+  call.Require(!args.means || !args.total, "means and total exclude each other");
   args.cotangent.holds_unit_grads =
-      !args.means && args.logits_grad == call.OptionalInput("unit_logits_grad", "l", args.type);
+      !args.means && !args.total &&
+      args.logits_grad == call.OptionalInput("unit_logits_grad", "l", args.type);
   args.group_lengths = static_cast<int64_t*>(call.Output("group_lengths", "gw", DType::kInt32));
   args.tile_starts = static_cast<TileStart*>(call.Output("tile_starts", "tw", DType::kInt32));
   args.tile_heads = call.Output("tile_heads", "t", SumType(args.type));

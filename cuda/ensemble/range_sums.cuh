@@ -11,20 +11,24 @@ struct RangeSums {
   using S = Sum<T>;
   static constexpr int N = kVectorSize<T>, kVectors = kTileSize<T> / N;
   alignas(16) S singles[kTileSize<T>];
-  S vectors[kVectors], octets[kVectors / 8], warps[kVectors / 32];
+  alignas(16) S vectors[kVectors];
+  S octets[kVectors / 8], warps[kVectors / 32];
 
-  // The whole warp calls this, for consecutive vectors.
-  __device__ void Put(int vector, const S (&values)[N]) {
+  __device__ void Put(unsigned vector, const S (&values)[N]) {
     Vector<S, N>::From(values).Store(singles + vector * N);
-    S sum = 0;
-#pragma unroll
-    for (const S value : values) sum += value;
-    vectors[vector] = sum;
-    sum = LaneSum(sum, 8);
-    if (vector % 8 == 0) octets[vector / 8] = sum;
-    sum += __shfl_xor_sync(kAllLanes, sum, 8);
-    sum += __shfl_xor_sync(kAllLanes, sum, 16);
-    if (vector % 32 == 0) warps[vector / 32] = sum;
+    vectors[vector] = Total(values);
+  }
+
+  // The whole warp calls this, when it has Put its vectors. A lane sums eight of them.
+  __device__ void SumRuns() {
+    static_assert(4 * kLoads <= kWarpSize);
+    const unsigned lane = threadIdx.x % (4 * kLoads);
+    const unsigned octet = lane / 4 * (kThreads / 8) + threadIdx.x / kWarpSize * 4 + lane % 4;
+    __syncwarp();  // The warp's vectors are written.
+    const S sum = Total(Vector<S, 8>::Load(vectors + 8 * octet).words), run = LaneSum(sum, 4);
+    if (LaneIndex() >= 4 * kLoads) return;
+    octets[octet] = sum;
+    if (lane % 4 == 0) warps[octet / 4] = run;
   }
 
   __device__ S Of(unsigned begin, unsigned end) const {
@@ -43,6 +47,15 @@ struct RangeSums {
     trim.template operator()<8>(vectors);
     trim.template operator()<4>(octets);
     for (; begin < end; ++begin) sum += warps[begin];
+    return sum;
+  }
+
+ private:
+  template <int kCount>
+  __device__ static S Total(const S (&values)[kCount]) {
+    S sum = values[0] + values[1];
+#pragma unroll
+    for (int i = 2; i < kCount; i += 2) sum += values[i] + values[i + 1];
     return sum;
   }
 };

@@ -1,7 +1,7 @@
 // The ensemble and its gradients in one launch, for calls so small that launches are the cost.
 //
-// A block owns one batch element. A warp sums each model; for the gradient, each logit gathers
-// from the models that hold it, in order, so overlaps need no atomics.
+// A block owns one batch element. A team of lanes sums each model; for the gradient, each logit
+// gathers from the models that hold it, in order, so overlaps need no atomics.
 
 #include "common/dispatch.cuh"
 #include "common/launch.cuh"
@@ -13,11 +13,13 @@
 namespace jax_ops {
 namespace {
 
-template <typename T, int kThreads>
+// With kFew, the first warp has a thread for every model, and sums over models need no barrier.
+template <typename T, int kThreads, bool kFew>
 __global__ void __launch_bounds__(kThreads, (sizeof(T) < 8 ? 1024 : 512) / kThreads)
     SmallKernel(const __grid_constant__ SmallEnsembleArgs p) {
   using S = Sum<T>;
-  constexpr int kWarps = kThreads / kWarpSize;
+  constexpr int kWarps = kThreads / kWarpSize, kTeam = kWarps == 1 ? 4 : kWarpSize;
+  const auto sum_models = [](S value) { return kFew ? LaneSum(value) : BlockSum(value); };
   __shared__ int begins[kThreads], ends[kThreads];
   __shared__ S sums[kThreads], scales[kThreads];
   const int64_t element = blockIdx.x;
@@ -36,11 +38,12 @@ __global__ void __launch_bounds__(kThreads, (sizeof(T) < 8 ? 1024 : 512) / kThre
   const S cotangent = p.cotangent.At<S>(element);
 
   T* const kept = reinterpret_cast<T*>(DynamicSharedMemory());
-#pragma unroll 8
+#pragma unroll(kFew ? 4 : 8)
   for (int i = kThreads + threadIdx.x; i < size; i += kThreads) kept[i] = logits[i];
   if (model < size) kept[model] = first_logit;
 
-  if (!p.offsets.data) begin = BlockScan<kWarps>(min(length, size + 1)).before;
+  if (const int step = min(length, size + 1); !p.offsets.data)
+    begin = kFew ? LaneScan(step) - step : BlockScan<kWarps>(step).before;
   const bool in_range = begin >= 0 && length <= size - begin;
   begins[model] = in_range ? begin : 0;
   ends[model] = in_range ? begin + length : 0;
@@ -48,18 +51,20 @@ __global__ void __launch_bounds__(kThreads, (sizeof(T) < 8 ? 1024 : 512) / kThre
 
   S mean = 0;
   if (p.means || p.total || p.weights_grad) {
-    for (int m = WarpIndex(); m < p.models; m += kWarps) {
+#pragma unroll 1
+    for (int done = 0; done < p.models; done += kThreads / kTeam) {
+      const int m = done + threadIdx.x / kTeam, lane = threadIdx.x % kTeam, end = ends[m];
       S sum = 0;
-      for (int first = begins[m] + LaneIndex(); first < ends[m]; first += 8 * kWarpSize) {
+#pragma unroll 1
+      for (int first = begins[m] + lane; first < end; first += 8 * kTeam) {
         S part = 0;
 #pragma unroll 1
-        for (int i = first; i < min(first + 8 * kWarpSize, ends[m]); i += kWarpSize) {
+        for (int i = first; i < min(first + 8 * kTeam, end); i += kTeam)
           part += Sigmoid<S>::ValueOf(static_cast<S>(kept[i]));
-        }
         sum += part;
       }
-      sum = LaneSum(sum);
-      if (LaneIndex() == 0) sums[m] = sum;
+      sum = LaneSum(sum, kTeam);
+      if (lane == 0) sums[m] = sum;
     }
     __syncthreads();  // Every model's sum is written.
     if (length > 0) mean = in_range ? sums[model] / length : kNaN<S>;
@@ -67,11 +72,14 @@ __global__ void __launch_bounds__(kThreads, (sizeof(T) < 8 ? 1024 : 512) / kThre
   }
 
   const S weight = length > 0 ? given_weight : 0;
-  const S divisor = p.normalize ? BlockSum(weight) : 1;
-  const S slope = divisor == 0 ? 0 : cotangent * (p.is_signed ? 2 : 1) / divisor;
+  S divisor = 1, slope = cotangent * (p.is_signed ? 2 : 1);
+  if (p.normalize) {
+    divisor = sum_models(weight);
+    slope = divisor == 0 ? 0 : slope / divisor;
+  }
   if (p.total || p.weights_grad) {
-    const S sum = p.total || p.normalize ? BlockSum(weight * mean) : 0;
-    const S average = divisor == 0 ? 0 * sum : sum / divisor;
+    S average = p.total || p.normalize ? sum_models(weight * mean) : 0;
+    if (p.normalize) average = divisor == 0 ? 0 * average : average / divisor;
     if (p.total && model == 0)
       static_cast<S*>(p.total)[element] = p.is_signed ? 2 * average - 1 : average;
     if (p.weights_grad && has_model) {
@@ -107,8 +115,11 @@ __global__ void __launch_bounds__(kThreads, (sizeof(T) < 8 ? 1024 : 512) / kThre
 cudaError_t LaunchSmallEnsemble(const SmallEnsembleArgs& args, cudaStream_t stream) {
   return DispatchFloat(args.type, [&]<typename T>() {
     // With a warp to each, many tiny ensembles all run at once.
-    const bool is_tiny = args.models <= kWarpSize && args.length <= 1024 && args.batch >= 1024;
-    return Launch(is_tiny ? SmallKernel<T, kWarpSize> : SmallKernel<T, kMaxSmallModels>,
+    const bool has_few = args.models <= kWarpSize;
+    const bool is_tiny = has_few && args.length <= 1024 && args.batch >= 1024;
+    return Launch(is_tiny   ? SmallKernel<T, kWarpSize, true>
+                  : has_few ? SmallKernel<T, kMaxSmallModels, true>
+                            : SmallKernel<T, kMaxSmallModels, false>,
                   {args.batch, is_tiny ? kWarpSize : kMaxSmallModels, args.length * sizeof(T)},
                   stream, args);
   });

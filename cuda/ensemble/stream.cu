@@ -3,7 +3,7 @@
 //
 // A block owns 16 KB of logits, whatever the lengths, so the time does not depend on how they
 // fall. It reads them once and writes their gradient once. A last kernel finishes the models that
-// span tiles.
+// span tiles, or, if only the weighted sum is wanted, adds up a term from each tile.
 
 #include "common/dispatch.cuh"
 #include "ensemble/range_sums.cuh"
@@ -11,8 +11,6 @@
 namespace jax_ops {
 namespace ensemble {
 namespace {
-
-constexpr int kLoads = kEnsembleTileBytes / 16 / kThreads;
 
 // One tile, as one thread sees it. Indices count from the tile's start.
 template <typename T, bool kGradient>
@@ -64,7 +62,8 @@ class TileWork {
   }
 
   __device__ S WeightOf(int model) const {
-    return kGradient && model < p_.models ? p_.weights.At<S>(element_, p_.models)[model] : 0;
+    const bool is_needed = (kGradient || p_.total) && model < p_.models;
+    return is_needed ? p_.weights.At<S>(element_, p_.models)[model] : 0;
   }
 
   // What the slope of each of a model's sigmoids is multiplied by.
@@ -72,15 +71,22 @@ class TileWork {
     return IsValid(model) ? p_.cotangent.At<S>(element_) * weight / model.length : 0;
   }
 
-  // Takes the sum of the part of a model that lies in this tile.
-  __device__ void Deliver(const Model& model, S sum) const {
-    if (!IsValid(model)) return;
+  // Takes the sum of the part of a model that lies in this tile. For the total, it stores
+  // nothing, and returns that part's term.
+  __device__ S Deliver(const Model& model, S weight, S sum) const {
+    if (!IsValid(model)) return 0;
+    if (p_.total) return weight * (sum / model.length);
     if (model.begin < 0) {
       static_cast<S*>(p_.tile_heads)[record_] = sum;
     } else {
       static_cast<S*>(p_.means)[int64_t{element_} * p_.models + model.index] =
           model.length <= kSize - model.begin ? sum / model.length : sum;
     }
+    return 0;
+  }
+
+  __device__ void StoreTotal(S total) const {
+    if (p_.total && threadIdx.x == 0) static_cast<S*>(p_.tile_heads)[record_] = total;
   }
 
   __device__ void StoreGradient(const Span<N>& part, int index, const S (&values)[N]) const {
@@ -88,7 +94,7 @@ class TileWork {
   }
 
   __device__ void RunOneModel() const {
-    const S scale = kGradient ? ScaleOf(first_, WeightOf(first_.index)) : 0;
+    const S weight = WeightOf(first_.index), scale = kGradient ? ScaleOf(first_, weight) : 0;
     S sum = 0;
 #pragma unroll
     for (int load = 0; load < kLoads; ++load) {
@@ -103,9 +109,9 @@ class TileWork {
       sum += vector_sum;
       if (kGradient) StoreGradient(span_, IndexOf(load), gradient);
     }
-    if (!p_.means) return;
+    if (!p_.HasSums()) return;
     sum = BlockSum(sum);
-    if (threadIdx.x == 0) Deliver(first_, sum);
+    if (threadIdx.x == 0) StoreTotal(Deliver(first_, weight, sum));
   }
 
   // Takes the models a block's worth at a time, until the tile or the last of them ends.
@@ -118,21 +124,24 @@ class TileWork {
     S weight = WeightOf(model.index);
     const int64_t covered = p_.tile_starts[(element_ + 1) * p_.tiles - 1].position -
                             (record_ - element_ * p_.tiles) * kSize;
-    if (p_.means) {
+    if (p_.HasSums()) {
 #pragma unroll
       for (int load = 0; load < kLoads; ++load) {
         S values[N];
 #pragma unroll
         for (int i = 0; i < N; ++i) values[i] = Sigmoid<S>::ValueOf(logits_[load][i]);
-        range_sums.Put(IndexOf(load) / N, values);
+        range_sums.Put(load * kThreads + threadIdx.x, values);
       }
+      range_sums.SumRuns();
     }
 
     const int end = min(max(covered, int64_t{0}), int64_t{span_.end});
     int reached = span_.begin;
+    S total = 0;
     while (reached < end) {
       const bool is_first = model.index == first_.index;
-      const int share = is_first ? first_.begin + model.length - reached : min(model.length, kSize);
+      const int share =
+          is_first ? first_.begin + model.length - reached : min(max(model.length, 0), kSize);
       // Its barriers also publish range_sums, and protect the last ends and scales.
       const Scan<int> scan = BlockScan<kThreads / kWarpSize>(share);
       const int from = reached + scan.before, to = min(from + share, span_.end);
@@ -143,7 +152,7 @@ class TileWork {
         if (threadIdx.x == 0) ends[kThreads] = INT_MAX, scales[kThreads] = 0;
         __syncthreads();  // Every end and scale is written.
       }
-      if (p_.means && from < to) Deliver(model, range_sums.Of(from, to));
+      if (p_.HasSums() && from < to) total += Deliver(model, weight, range_sums.Of(from, to));
       const Span<N> part{reached, min(reached + scan.total, span_.end), p_.aligned};
       if (kGradient) StoreGradients(part, ends, scales);
       reached = part.end;
@@ -151,6 +160,7 @@ class TileWork {
       model.index += kThreads;
       model.length = p_.LengthOf(element_, model.index), weight = WeightOf(model.index);
     }
+    if (p_.total) StoreTotal(BlockSum(total));
 
 #pragma unroll 1
     for (int load = 0; kGradient && reached < span_.end && load < kLoads; ++load)
@@ -263,6 +273,26 @@ __global__ void __launch_bounds__(kWarpSize)
   if (enters) *mean = static_cast<S>(first_part + sum) / start.length;
 }
 
+constexpr int kTotalThreads = 1024;
+
+// A block adds up the terms of one batch element.
+template <typename T>
+__global__ void __launch_bounds__(kTotalThreads) TotalKernel(const __grid_constant__ Params p) {
+  using S = Sum<T>;
+  constexpr int kParts = 16;
+  const int64_t element = blockIdx.x;
+  const int64_t end = p.tile_starts[(element + 1) * p.tiles - 1].position;
+  const S* const terms = static_cast<const S*>(p.tile_heads) + element * p.tiles;
+  const int count = p.tiles - 1, threads = blockDim.x;
+  double sum = 0;
+#pragma unroll 1
+  for (int64_t first = threadIdx.x; first < count; first += kParts * threads)
+    sum += SumStrided<kParts>(terms + first, count - first, threads);
+  sum = BlockSum(sum);
+  if (threadIdx.x == 0)
+    static_cast<S*>(p.total)[element] = end > p.Skew<T>(element) + p.length ? kNaN<S> : sum;
+}
+
 }  // namespace
 }  // namespace ensemble
 
@@ -283,7 +313,11 @@ cudaError_t LaunchStreamEnsemble(const StreamEnsembleArgs& args, cudaStream_t st
     }
     error = Launch(p.logits_grad ? TilesKernel<T, true> : TilesKernel<T, false>, {blocks, kThreads},
                    stream, p);
-    if (error || !p.means) return error;
+    if (error || !p.HasSums()) return error;
+    if (p.total) {
+      const int threads = std::min<int64_t>(RoundUp(CeilDiv(p.tiles, 8), kWarpSize), kTotalThreads);
+      return Launch(TotalKernel<T>, {p.batch, threads}, stream, p);
+    }
     return Launch(SpanningModelsKernel<T>, {CeilDiv(p.batch * p.tiles, kWarpSize), kWarpSize},
                   stream, p);
   });

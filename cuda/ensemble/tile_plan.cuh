@@ -14,7 +14,8 @@
 namespace jax_ops::ensemble {
 
 inline constexpr int kThreads = 256;
-inline constexpr int kModelsPerThread = 4, kModelsAtOnce = kThreads * kModelsPerThread;
+inline constexpr int kLoads = kEnsembleTileBytes / 16 / kThreads;  // A thread's vectors of a tile.
+inline constexpr int kModelsPerThread = 16, kModelsAtOnce = kThreads * kModelsPerThread;
 
 template <typename T>
 inline constexpr int kTileSize = kEnsembleTileBytes / sizeof(T);
@@ -31,8 +32,50 @@ struct Params : StreamEnsembleArgs {
     return static_cast<unsigned>(element) * static_cast<unsigned>(length) % kVectorSize<T>;
   }
 
+  __host__ __device__ bool HasSums() const { return means || total; }
+
+  // Negative ones too: clamping here would wait for the load.
   __device__ int LengthOf(int64_t element, int model) const {
-    return model < models ? max(lengths.At<int32_t>(element, models)[model], 0) : 0;
+    return model < models ? lengths.At<int32_t>(element, models)[model] : 0;
+  }
+};
+
+// The lengths of one thread's models, with 0 for a negative one and after the last.
+struct Lengths {
+  int at[kModelsPerThread];
+
+  __device__ Lengths(const Params& p, int64_t element, int first) {
+    const int32_t* const source = p.lengths.At<int32_t>(element, p.models) + first;
+    const int count = p.models - first;
+    if (count >= kModelsPerThread && reinterpret_cast<uintptr_t>(source) % 16 == 0) {
+      const auto vector = Vector<int32_t, kModelsPerThread>::Load(source);
+#pragma unroll
+      for (int i = 0; i < kModelsPerThread; ++i) at[i] = max(vector.words[i], 0);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kModelsPerThread; ++i) at[i] = i < count ? max(source[i], 0) : 0;
+    }
+  }
+
+  __device__ int64_t Total() const {
+    int64_t total = 0;
+#pragma unroll
+    for (int i = 0; i < kModelsPerThread; i += 2) total += static_cast<unsigned>(at[i]) + at[i + 1];
+    return total;
+  }
+
+  // The model that holds `logit`, given where the first one starts.
+  __device__ TileStart Find(TileStart start, int64_t logit) const {
+#pragma unroll
+    for (const int length : at) {
+      if (start.length > 0) continue;
+      if (start.position + length > logit) {
+        start.length = length;
+      } else {
+        start.position += length, ++start.model;
+      }
+    }
+    return start;
   }
 };
 
@@ -40,10 +83,11 @@ template <typename T>
 __global__ void __launch_bounds__(kThreads) GroupLengthsKernel(const __grid_constant__ Params p) {
   const int64_t element = blockIdx.x / p.groups;
   if (p.cotangent.IsDone<Sum<T>>(element)) return;
-  const int first = blockIdx.x % p.groups * p.group_size;
+  const int first = blockIdx.x % p.groups * p.group_size + threadIdx.x * kModelsPerThread;
   int64_t sum = 0;
-#pragma unroll 4
-  for (int i = threadIdx.x; i < p.group_size; i += kThreads) sum += p.LengthOf(element, first + i);
+#pragma unroll 1
+  for (int done = 0; done < p.group_size; done += kModelsAtOnce)
+    sum += Lengths(p, element, first + done).Total();
   sum = BlockSum(sum);
   if (threadIdx.x == 0) p.group_lengths[blockIdx.x] = sum;
 }
@@ -52,71 +96,62 @@ __global__ void __launch_bounds__(kThreads) GroupLengthsKernel(const __grid_cons
 template <typename T>
 __global__ void __launch_bounds__(kThreads) TileStartsKernel(const __grid_constant__ Params p) {
   using S = Sum<T>;
-  __shared__ int64_t bounds[kModelsAtOnce + 1 + kThreads];
-  const auto bound = [&](int i) -> int64_t& {
-    return bounds[i + i / kModelsPerThread];
-  };  // Spreads the banks.
+  __shared__ int64_t begins[kThreads];  // Of each thread's first model.
   const int helper = blockIdx.x % p.helpers, group = blockIdx.x / p.helpers % p.groups;
   const int64_t element = blockIdx.x / p.helpers / p.groups;
   if (p.cotangent.IsDone<S>(element)) return;
   const int skew = p.Skew<T>(element);
+  const int64_t limit = skew + p.length;
   TileStart* const starts = p.tile_starts + element * p.tiles;
   const auto first_tile_from = [&](int64_t position) {
-    return position == skew ? 0 : CeilDiv(position, kTileSize<T>);
+    return min(position == skew ? 0 : CeilDiv(position, kTileSize<T>), p.tiles - 1);
   };
   const int rank = helper * kThreads + threadIdx.x, ranks = p.helpers * kThreads;
-
-  const int mine = threadIdx.x * kModelsPerThread;
-  int lengths[kModelsPerThread];
-  const auto load_lengths = [&](int done) {
-#pragma unroll
-    for (int i = 0; i < kModelsPerThread; ++i)
-      lengths[i] = p.LengthOf(element, group * p.group_size + done + mine + i);
+  const auto first_model = [&](int done, int thread) {
+    return group * p.group_size + done + thread * kModelsPerThread;
   };
-  load_lengths(0);
-  int64_t position = 0;
-#pragma unroll 4
-  for (int g = threadIdx.x; g < group; g += kThreads)
-    position += p.group_lengths[element * p.groups + g];
-  position = skew + (group > 0 ? BlockSum(position) : 0);
 
+  int64_t position = 0;
+#pragma unroll 1
   for (int done = 0; done < p.group_size; done += kModelsAtOnce) {
-    const int first_model = group * p.group_size + done;
-    if (done > 0) load_lengths(done);
-    int64_t sum = 0;
+    const int first = first_model(done, threadIdx.x);
+    const Lengths lengths(p, element, first);
+    if (done == 0) {
+#pragma unroll 1
+      for (int g = threadIdx.x; g < group; g += kThreads)
+        position += p.group_lengths[element * p.groups + g];
+      position = skew + (group > 0 ? BlockSum(position) : 0);
+    }
+    // Its barriers also protect the last begins.
+    const Scan<int64_t> scan = BlockScan<kThreads / kWarpSize>(lengths.Total());
+    int64_t end = begins[threadIdx.x] = position + scan.before;
+    if (p.means && helper == 0) {
+      S* const means = static_cast<S*>(p.means) + element * p.models + first;
 #pragma unroll
-    for (const int length : lengths) sum += length;
-    const Scan<int64_t> scan =
-        BlockScan<kThreads / kWarpSize>(sum);  // Its barriers also protect the last bounds.
-    int64_t end = position + scan.before;
-    if (threadIdx.x == 0) bound(0) = position;
-#pragma unroll
-    for (int i = 0; i < kModelsPerThread; ++i) {
-      const int model = first_model + mine + i;
-      bound(mine + i + 1) = end += lengths[i];
-      if (p.means && helper == 0 && model < p.models &&
-          (lengths[i] == 0 || end > skew + p.length)) {
-        static_cast<S*>(p.means)[element * p.models + model] = lengths[i] == 0 ? 0 : kNaN<S>;
+      for (int i = 0; i < kModelsPerThread; ++i) {
+        end += lengths.at[i];
+        if (i < p.models - first && (lengths.at[i] == 0 || end > limit))
+          means[i] = lengths.at[i] == 0 ? 0 : kNaN<S>;
       }
     }
-    __syncthreads();  // Every bound is written.
+    __syncthreads();  // Every begin is written.
 
-    const int64_t last_tile = min(first_tile_from(position + scan.total), p.tiles - 1);
+    const int64_t last_tile = first_tile_from(position + scan.total);
+#pragma unroll 1
     for (int64_t tile = first_tile_from(position) + rank; tile < last_tile; tile += ranks) {
-      const int64_t first_logit = max(tile * kTileSize<T>, int64_t{skew});
-      int i = 0;
-      for (int step = kModelsAtOnce / 2; step > 0; step /= 2)
-        i += bound(i + step) <= first_logit ? step : 0;
-      starts[tile] = {bound(i), first_model + i, static_cast<int32_t>(bound(i + 1) - bound(i))};
+      const int64_t logit = max(tile * kTileSize<T>, int64_t{skew});
+      int thread = 0;
+      for (int step = kThreads / 2; step > 0; step /= 2)
+        thread += begins[thread + step] <= logit ? step : 0;
+      const int model = first_model(done, thread);
+      starts[tile] = Lengths(p, element, model).Find({begins[thread], model, 0}, logit);
     }
     position += scan.total;
   }
 
   if (group < p.groups - 1) return;
-  for (int64_t tile = min(first_tile_from(position), p.tiles - 1) + rank; tile < p.tiles;
-       tile += ranks) {
+  for (int64_t tile = first_tile_from(position) + rank; tile < p.tiles; tile += ranks)
     starts[tile] = {position, p.models, 0};
-  }
 }
 
 template <typename T>
