@@ -161,6 +161,22 @@ def test_the_students_gradient_alone(shape, dtype, beta, labelled):
     )
 
 
+@pytest.mark.parametrize("temperature", [1.0, 2.0, 3.0, 4.0])
+def test_labels_at_whole_temperatures(temperature):
+    """On Hopper, some of these take the hard exponentials as powers of the soft ones."""
+    shape = (300 if HAS_GPU else 10, 4203)
+    student, teacher = (random(seed, shape, "bfloat16", 3.0) for seed in (0, 1))
+    labels = np.arange(shape[0]) * 13
+    options = {"temperature": temperature, "labels": labels, "hard_weight": 0.5}
+    options["reduction"] = "none"
+    assert_accurate(
+        lambda s, **rest: jax_ops.distillation_loss(s, teacher, **options, **rest),
+        lambda s, cotangent: answer(s, teacher.astype(s.dtype), cotangent, **options)[:2],
+        [student],
+        random(2, shape[:1]),
+    )
+
+
 @pytest.mark.parametrize("classes", [2, 3, 8, 100, 513, 4096, 16383])
 def test_any_vocabulary(classes):
     check((33, classes))

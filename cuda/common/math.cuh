@@ -17,6 +17,19 @@ inline constexpr T kNaN = std::numeric_limits<T>::quiet_NaN();
 inline constexpr double kLog2E = 1.4426950408889634;
 inline constexpr double kLn2 = 0.6931471805599453;
 
+// A launch constant in both sum types: converting on the device would cost more than using it.
+struct Real {
+  float narrow;
+  double wide;
+
+  explicit Real(double value) : narrow(value), wide(value) {}
+
+  template <typename S>
+  __device__ S As() const {
+    return sizeof(S) == 4 ? static_cast<S>(narrow) : static_cast<S>(wide);
+  }
+};
+
 __device__ inline float Exp2(float x) { return ptx::Exp2(x); }
 __device__ inline double Exp2(double x) { return exp2(x); }
 

@@ -137,12 +137,13 @@ class Cells {
   B* b_;
 };
 
-template <typename A, typename B, bool kPlain>
+template <typename A, typename B, Form kForm>
 __global__ void __launch_bounds__(kThreads, sizeof(A) == 8           ? 1
                                             : sizeof(A) == sizeof(B) ? 3
                                                                      : 2)
     ClusterKernel(const __grid_constant__ Params params) {
   using S = Sum<A>;
+  constexpr bool kPlain = Row<A, B, kForm>::kPlain;
   __shared__ Exchange<S> exchange;
   const Problem& p = params.problem;
   if (p.cotangent.IsAllDone<S>(p.rows)) return;
@@ -189,7 +190,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(A) == 8           ? 1
   last_pass(part_of(row_index), row_index, [](const auto&, int) {});
   const auto scalars_of = [&](int row) { return RowScalars<S>(p, min(int64_t{row}, p.rows - 1)); };
   for (RowScalars<S> scalars = scalars_of(row_index); row_index < p.rows;) {
-    Row<A, B, kPlain> row(p, row_index, scalars);
+    Row<A, B, kForm> row(p, row_index, scalars);
     Moments<S> moments;
     cells.ForEachGroup([&, span = part_of(row_index).span](int index, int end) {
       ptx::WaitForCopies<kCopyGroups - 1>();
@@ -235,9 +236,11 @@ cudaError_t LaunchTyped(const Problem& p, cudaStream_t stream) {
   const int part_size = p.PartSize(size);
   const Params params{p, size, part_size,
                       RoundUp(CeilDiv(part_size, kCopyGroups), kThreads * kCommonVectorSize<A, B>)};
-  auto kernel = ClusterKernel<A, B, false>;
+  auto kernel = ClusterKernel<A, B, Form::kGeneral>;
   if constexpr (std::is_same_v<A, B> && sizeof(A) < 8) {
-    if (p.is_plain) kernel = ClusterKernel<A, B, true>;
+    if (p.is_plain)
+      kernel = p.labels.data ? ClusterKernel<A, B, Form::kPlainWithLabels>
+                             : ClusterKernel<A, B, Form::kPlain>;
   }
   Grid grid{size, kThreads, static_cast<size_t>(PartBytes(p, size))};
   const int clusters = ResidentClusters(kernel, grid, size);

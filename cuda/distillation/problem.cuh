@@ -7,19 +7,6 @@
 
 namespace jax_ops::distillation {
 
-// A launch constant in both sum types: converting on the device would cost more than using it.
-struct Real {
-  float narrow;
-  double wide;
-
-  explicit Real(double value) : narrow(value), wide(value) {}
-
-  template <typename S>
-  __device__ S As() const {
-    return sizeof(S) == 4 ? static_cast<S>(narrow) : static_cast<S>(wide);
-  }
-};
-
 struct Model : ModelLogits {
   Real cap, inverse_cap;
   Real share;  // Of the mixture.

@@ -6,6 +6,7 @@
 //   2. for Jensen-Shannon, the divergences from the mixture, or for a's gradient in 32 bits or
 //      more, the rounding error in the mean gap, from which that gradient is a small difference;
 //   3. the gradients.
+// The student's gradient may lie over the teacher's logits: a thread writes only what it has read.
 #pragma once
 
 #include "distillation/moments.cuh"
@@ -24,13 +25,16 @@ struct RowScalars {
         label(p.labels.data ? *p.labels.At<int32_t>(row) : 0) {}
 };
 
-// kPlain is for a Problem that is_plain, and leaves out the code for all others.
-template <typename A, typename B, bool kPlain = false>
+// The last two are for a Problem that is_plain, and leave out the code for all others.
+enum class Form { kGeneral, kPlain, kPlainWithLabels };
+
+template <typename A, typename B, Form kForm = Form::kGeneral>
 class Row {
  public:
   using S = Sum<A>;
   using Logits = typename Part<A, B>::Logits;
   static constexpr int N = kCommonVectorSize<A, B>;
+  static constexpr bool kPlain = kForm != Form::kGeneral;
 
   // A vector of classes in both models, after the caps.
   struct Values {
@@ -43,7 +47,8 @@ class Row {
         temperature_(scalars.temperature),
         coldness_(1 / temperature_),
         label_(scalars.label) {
-    rebase = {static_cast<S>(kLog2E) * coldness_, p.labels.data != nullptr, StudentIsA()};
+    rebase = {static_cast<S>(kLog2E) * coldness_, HasLabels(), StudentIsA()};
+    is_power_ = temperature_ == 1 || temperature_ == 2 || temperature_ == 4;
   }
 
   __device__ static bool HasWeight(const Problem& p, int64_t row) {
@@ -91,10 +96,11 @@ class Row {
         m.sum_hard += sum;
       }
     };
-    if (rebase.has_labels) StudentIsA() ? add_hard(&Values::a) : add_hard(&Values::b);
+    if (rebase.has_labels && !RaisesSoft())
+      StudentIsA() ? add_hard(&Values::a) : add_hard(&Values::b);
     S gap = 0;
 #pragma unroll
-    for (const Values& x : vectors) gap += AddExponentials(m, x);
+    for (int i = 0; i < kCount; ++i) gap += AddExponentials(m, vectors[i]);
     // A class of probability 0 adds nothing, not 0 * inf. That is too rare to guard each term for.
     if (gap != gap) {
       gap = 0;
@@ -221,20 +227,50 @@ class Row {
   __device__ S AddExponentials(Moments<S>& m, const Values& x) {
     // Next to a confident class, small terms round away. Where the gradient is fine enough to tell,
     // what one addition loses is carried into the next.
-    S sum_a = kIsFine ? lost_a_ : 0, sum_b = kIsFine ? lost_b_ : 0, gap = 0;
+    S sum_a = kIsFine ? lost_a_ : 0, sum_b = kIsFine ? lost_b_ : 0, gap = 0, soft[N];
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const S e = Exp2(x.a[i] * rebase.scale);
       sum_a += e;
-      sum_b += Exp2(x.b[i] * rebase.scale);
+      sum_b += soft[i] = Exp2(x.b[i] * rebase.scale);
       gap += e * (x.a[i] - x.b[i]);
     }
     lost_a_ = sum_a - ((m.sum_a + sum_a) - m.sum_a);
     lost_b_ = sum_b - ((m.sum_b + sum_b) - m.sum_b);
     m.sum_a += sum_a, m.sum_b += sum_b;
+    if (RaisesSoft()) {
+      S sum = 0;
+      AddRaised(soft, [&](int, S first, S second) { sum = fma(first, second, sum); });
+      m.sum_hard += sum;
+    }
     return gap;
   }
 
+  // At the usual temperatures, 1, 2 and 4, the student's exponential at temperature 1 is a power of
+  // the soft one. That spares the special-function unit, which is the limit where there are labels.
+  __device__ bool RaisesSoft() const {
+    return kForm == Form::kPlainWithLabels && !kIsFine && is_power_;
+  }
+
+  // Calls `add(i, first, second)` with two factors of each power.
+  template <typename Add>
+  __device__ void AddRaised(S (&soft)[N], Add add) const {
+    if (temperature_ == 1) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) add(i, soft[i], 1);
+      return;
+    }
+    if (temperature_ == 4) {
+#pragma unroll
+      for (S& e : soft) e *= e;
+    }
+#pragma unroll
+    for (int i = 0; i < N; ++i) add(i, soft[i], soft[i]);
+  }
+
+  __device__ bool HasLabels() const {
+    return kPlain ? kForm == Form::kPlainWithLabels : p_.labels.data != nullptr;
+  }
   __device__ bool StudentIsA() const { return !kPlain && p_.student_is_a; }
   __device__ bool IsMixture() const { return !kPlain && p_.is_mixture; }
   __device__ bool HasValidLabel() const { return 0 <= label_ && label_ < p_.classes; }
@@ -278,7 +314,16 @@ class Row {
     const S(&own)[N] = kIsA ? x.a : x.b;
     const Model& model = kIsA ? p_.a : p_.b;
     S grad[N];
-    if (IsMixture()) {
+    const S hard_norm = hard_scale_ * norm_hard_;
+    if (RaisesSoft()) {
+      S soft[N];
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        soft[i] = Exp2((x.b[i] - moments_.max_b) * rebase.scale);
+        grad[i] = soft[i] * (norm_b_ * soft_scale_) - Describe(x.a[i], x.b[i], soft_scale_).a;
+      }
+      AddRaised(soft, [&](int i, S first, S second) { grad[i] += hard_norm * (first * second); });
+    } else if (IsMixture()) {
       const S scale = soft_scale_ * model.share.As<S>();
 #pragma unroll
       for (int i = 0; i < N; ++i) {
@@ -305,10 +350,11 @@ class Row {
       }
     }
     if (rebase.has_labels && kIsA == StudentIsA()) {
-      const S norm = hard_scale_ * norm_hard_;
       const int label = label_ - part.first_class - index;
+      if (!RaisesSoft()) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) grad[i] += norm * FastExp(own[i] - StudentMax());
+        for (int i = 0; i < N; ++i) grad[i] += hard_norm * FastExp(own[i] - StudentMax());
+      }
       if (0 <= label && label < N) {
 #pragma unroll
         for (int i = 0; i < N; ++i) grad[i] -= i == label ? hard_scale_ : 0;
@@ -327,6 +373,7 @@ class Row {
   int64_t row_;
   S temperature_, coldness_;  // The second is 1 over the first.
   int label_;
+  bool is_power_;
   S lost_a_ = 0, lost_b_ = 0;
   Moments<S> moments_;
   S norm_a_, norm_b_, norm_hard_, mean_gap_;
