@@ -91,6 +91,7 @@ def check(
 
 REGIMES = {
     "disjoint": {"size": (6, 12, 24), "kernel": (2, 2, 2), "stride": (2, 2, 2)},
+    "quarter": {"size": (9, 13, 21), "kernel": (4, 4, 4), "stride": (4, 4, 4)},
     "smooth": {
         "size": (7, 13, 12),
         "kernel": (3, 3, 3),

@@ -48,11 +48,14 @@ class Window {
         ptx::Opaque(static_cast<const T*>(g.source) +
                     (uint64_t{z} * static_cast<unsigned>(g.source_plane) + offset)));
     planes_ = planes.count, rows_ = rows.count, columns_ = columns.count;
-    divisor_ = kWhole ? g.UniformDivisor<S>() : g.PlaneDivisor<S>(h, w) * g.DepthDivisor<S>(d);
+    divisor_ = kWhole ? g.divisor.As<S>() : g.PlaneDivisor<S>(h, w) * g.DepthDivisor<S>(d);
   }
 
   // Starts to load the next planes.
   __device__ void Load(const Gather& g) {
+    if constexpr (sizeof(T) == 2 && kSide == 4 && kWhole) {
+      if (g.channels == 1) return LoadInPairs(g);
+    }
 #pragma unroll
     for (int z = 0; z < kPlanesAtOnce; ++z, first_ += g.plane_bytes, --planes_) {
       const char* row = first_;
@@ -94,6 +97,28 @@ class Window {
     if constexpr (sizeof(Vector<T, N>) == 2)
       return BitCast<Vector<T, N>>(__ldcs(reinterpret_cast<const uint16_t*>(tap)));
     return Vector<T, N>::Load(tap);
+  }
+
+  // Rows of four adjacent 16-bit taps take two loads, or three if they start in mid-word.
+  __device__ void LoadInPairs(const Gather& g) {
+    const char* row = first_;
+#pragma unroll
+    for (int y = 0; y < kSide; ++y, row += g.row_bytes) {
+      const auto taps = reinterpret_cast<const uint16_t*>(row);
+      const auto pair = [&](int x) { return __ldcs(reinterpret_cast<const uint32_t*>(taps + x)); };
+      const bool is_odd = reinterpret_cast<uintptr_t>(row) & 2;
+      uint32_t words[] = {pair(is_odd), 0}, last = 0;
+      if (is_odd) {
+        words[1] = __ldcs(taps), last = __ldcs(taps + 3);
+      } else {
+        words[1] = pair(2);
+      }
+      words[1] |= last << 16;
+#pragma unroll
+      for (int x = 0; x < kSide; ++x)
+        taps_[y][x] = BitCast<Vector<T, N>>(static_cast<uint16_t>(words[x / 2] >> x % 2 * 16));
+    }
+    first_ += g.plane_bytes;
   }
 
   const char* first_;

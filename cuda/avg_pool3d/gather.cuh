@@ -76,9 +76,8 @@ struct Gather {
   int64_t volumes;
   int channels;
   Axis depth, height, width;
-  double divisor;  // Where every window has the same; 0 otherwise.
+  Real divisor{0};  // Where every window has the same; 0 otherwise.
   bool uniform;
-  float narrow_divisor;
   int source_row, result_row, source_plane, result_plane;
   int64_t column_bytes, row_bytes, plane_bytes;  // In the source.
 
@@ -90,7 +89,6 @@ struct Gather {
         depth(args, 0),
         height(args, 1),
         width(args, 2),
-        divisor(1),
         source_row(width.sources * channels),
         result_row(width.results * channels),
         source_plane(height.sources * source_row),
@@ -98,18 +96,13 @@ struct Gather {
         column_bytes(int64_t{channels} * SizeOf(args.type)),
         row_bytes(column_bytes * width.sources),
         plane_bytes(row_bytes * height.sources) {
+    double count = 1;
     for (const Axis* axis : {&depth, &height, &width}) {
       const bool all_whole = axis->IsWhole(0) && axis->IsWhole(axis->output - 1);
-      divisor *= all_whole || axis->output == 1 ? axis->Count(0) : 0;
+      count *= all_whole || axis->output == 1 ? axis->Count(0) : 0;
     }
-    if (args.divisor_override != 0) divisor = args.divisor_override;
-    uniform = divisor != 0, narrow_divisor = divisor;
-  }
-
-  template <typename S>
-  __device__ S UniformDivisor() const {
-    if constexpr (sizeof(S) == 4) return narrow_divisor;
-    return divisor;
+    divisor = Real(args.divisor_override != 0 ? args.divisor_override : count);
+    uniform = divisor.wide != 0;
   }
 
   // Backward, a source is multiplied by the Weight of each axis, and by UniformWeight.
@@ -120,13 +113,13 @@ struct Gather {
 
   template <typename S>
   __device__ S UniformWeight() const {
-    return uniform ? 1 / UniformDivisor<S>() : S{1};
+    return uniform ? 1 / divisor.As<S>() : S{1};
   }
 
   // Forward, a sum is divided by PlaneDivisor times DepthDivisor.
   template <typename S>
   __device__ S PlaneDivisor(int h, int w) const {
-    if (uniform) return UniformDivisor<S>();
+    if (uniform) return divisor.As<S>();
     return static_cast<S>(height.Count(h)) * static_cast<S>(width.Count(w));
   }
 

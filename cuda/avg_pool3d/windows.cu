@@ -28,16 +28,21 @@ struct Window {
   Taps planes, rows, columns;
   double divisor;
 
-  __device__ Window(const Gather& g, int64_t index) {
-    const int per_plane = g.height.results * g.width.results;
-    const int64_t plane = index / per_plane, volume = plane / g.depth.results;
-    const int d = plane - volume * g.depth.results, rest = index - plane * per_plane;
-    const int h = rest / g.width.results, w = rest % g.width.results;
+  // `place` counts the results of one plane.
+  __device__ Window(const Gather& g, int64_t volume, int d, int place) {
+    const int h = place / g.width.results, w = place % g.width.results;
     planes = g.depth.TapsOf<false>(d), rows = g.height.TapsOf<false>(h);
     columns = g.width.TapsOf<false>(w);
     first_source = (volume * g.depth.sources + planes.first) * g.source_plane +
                    (rows.first * g.source_row + columns.first * g.channels);
-    divisor = g.uniform ? g.divisor : g.PlaneDivisor<double>(h, w) * g.depth.Count(d);
+    divisor = g.uniform ? g.divisor.wide : g.PlaneDivisor<double>(h, w) * g.depth.Count(d);
+  }
+
+  // `index` counts the windows of all volumes.
+  __device__ static Window At(const Gather& g, int64_t index) {
+    const int places = g.height.results * g.width.results;
+    const int64_t plane = index / places, volume = plane / g.depth.results;
+    return Window(g, volume, plane - volume * g.depth.results, index - plane * places);
   }
 };
 
@@ -122,7 +127,7 @@ __global__ void __launch_bounds__(kThreads, 2) WindowsKernel(const __grid_consta
   const int sharer = threadIdx.x % team_size / p.lanes;
   const bool active = index < p.windows && channel < g.channels;
 
-  const Window window(g, active ? index : 0);
+  const Window window = Window::At(g, active ? index : 0);
   S sums[N] = {};
   if (active) {
     const int rank = split * p.sharers + sharer, ranks = p.splits * p.sharers;
@@ -165,10 +170,9 @@ __global__ void __launch_bounds__(kThreads, 4) PlanesKernel(const __grid_constan
   const int channel = (blockIdx.x % p.channel_tiles * p.lanes + threadIdx.x % p.lanes) * N;
   const int place = blockIdx.x / p.channel_tiles % places;
   const int64_t volume = blockIdx.x / p.channel_tiles / places;
-  const auto index_at = [&](int d) { return (volume * g.depth.results + d) * places + place; };
   Total<T> sums[N] = {};
   if (z < g.depth.sources && channel < g.channels) {
-    Window plane(g, index_at(0));  // The first window starts in plane 0.
+    Window plane(g, volume, 0, place);  // The first window starts in plane 0.
     plane.planes = {0, 1};
     AddTaps(p, plane,
             static_cast<const T*>(g.source) + plane.first_source + int64_t{z} * g.source_plane +
@@ -179,7 +183,7 @@ __global__ void __launch_bounds__(kThreads, 4) PlanesKernel(const __grid_constan
   for (int i = 0; i < N; ++i) plane_sums[i][threadIdx.x] = sums[i];
   __syncthreads();  // Every plane's sums are written.
   for (int d = z; d < g.depth.results && channel < g.channels; d += blockDim.x / p.lanes) {
-    const Window window(g, index_at(d));
+    const Window window(g, volume, d, place);
     Sum<T> means[N];
 #pragma unroll
     for (int i = 0; i < N; ++i) {
@@ -189,7 +193,8 @@ __global__ void __launch_bounds__(kThreads, 4) PlanesKernel(const __grid_constan
         sum += plane_sums[i][(window.planes.first + tap) * p.lanes + threadIdx.x % p.lanes];
       means[i] = Divide<T>(sum, window.divisor);
     }
-    Vector<T, N>::From(means).Store(static_cast<T*>(g.result) + index_at(d) * g.channels + channel);
+    const int64_t index = (volume * g.depth.results + d) * places + place;
+    Vector<T, N>::From(means).Store(static_cast<T*>(g.result) + index * g.channels + channel);
   }
 }
 
@@ -207,7 +212,7 @@ __global__ void __launch_bounds__(kThreads) MergeKernel(const __grid_constant__ 
   sum = LaneSum(sum);
   if (!active || LaneIndex() != 0) return;
   static_cast<T*>(g.result)[output] =
-      static_cast<T>(Divide<T>(sum, Window(g, output / g.channels).divisor));
+      static_cast<T>(Divide<T>(sum, Window::At(g, output / g.channels).divisor));
 }
 
 template <typename T, int N, bool kContiguous>
