@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from harness import (
+    HAS_GPU,
     assert_accurate,
     assert_close,
     assert_same_bits,
@@ -86,6 +87,18 @@ def check(
 @pytest.mark.parametrize("kind", TYPES)
 def test_widths(kind, widths):
     check(3, 150, *widths, **TYPES[kind])
+
+
+@pytest.mark.parametrize("widths", [(200, 252), (251, 197)], ids=str)
+def test_a_wide_layer_in_several_tiles(widths):
+    check(2, 230, *widths)
+
+
+@pytest.mark.parametrize("slot_axis", [0, 1])
+@pytest.mark.parametrize("widths", [(9, 3), (40, 8)], ids=str)
+def test_a_wave_of_long_runs_and_then_short_ones(widths, slot_axis):
+    slots = 200 if HAS_GPU else 4
+    check(slots, 3001, *widths, slot_axis=slot_axis, dtype="bfloat16")
 
 
 @pytest.mark.parametrize("instances", [1, 15, 513, 4000])

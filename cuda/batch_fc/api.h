@@ -29,6 +29,9 @@ struct BatchFcArgs {
                    // the bias.
   void* inner_grad;  // Wide, with an activation: the gradient before it, like y.
 
+  // Whether the tensor cores would lose digits that the caller wants.
+  bool IsExact() const { return type == DType::kFloat64 || (SizeOf(type) == 4 && full_precision); }
+
   __host__ __device__ int64_t layers() const { return batch * slots; }
   // The row of x or y that holds a layer's instance 0, and the rows from one instance to the next.
   __host__ __device__ int64_t FirstRow(int64_t layer) const {

@@ -9,11 +9,9 @@ using namespace batch_fc;
 
 // Plain multiply-adds win where the tensor cores are of no use, or would mostly multiply padding.
 bool IsTiny(const BatchFcArgs& args) {
-  const bool is_exact =
-      args.type == DType::kFloat64 || (args.type == DType::kFloat32 && args.full_precision);
   // Odd widths in 16 bits would otherwise be copied two bytes at a time.
   const bool is_odd = SizeOf(args.type) == 2 && (args.inputs | args.outputs) % 2;
-  return FitsTiny(args) && (is_exact || is_odd || args.inputs * args.outputs <= 200);
+  return FitsTiny(args) && (args.IsExact() || is_odd || args.inputs * args.outputs <= 200);
 }
 
 }  // namespace

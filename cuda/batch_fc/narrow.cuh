@@ -52,21 +52,19 @@ struct NarrowParams : RunParams {
 
 // The block's instances and its shared memory.
 template <typename Product>
-class Run {
+class Run : public RunPlace {
  public:
   using T = typename Product::T;
   using S = Sum<T>;
 
-  int layer, index, rows;
+  const int rows;
 
   __device__ explicit Run(const NarrowParams& p)
-      : p_(p), memory_(Uniform(ptx::ToShared(DynamicSharedMemory()))), warp_(Uniform(WarpIndex())) {
-    // Blocks follow the order of memory, so that with slots inside instances they share cache
-    // lines.
-    const unsigned inner = p.slots_first ? p.runs : p.layers();
-    const int slow = blockIdx.x / inner, fast = blockIdx.x % inner;
-    layer = p.slots_first ? slow : fast, index = p.slots_first ? fast : slow;
-    rows = p.RowsOf(index);
+      : RunPlace(p),
+        rows(p.RowsOf(index)),
+        p_(p),
+        memory_(Uniform(ptx::ToShared(DynamicSharedMemory()))),
+        warp_(Uniform(WarpIndex())) {
     // All padding must be zero, and nothing writes to it later.
     for (int i = threadIdx.x * 16; i < p.layout.bytes; i += kThreads * 16)
       ptx::StoreShared(memory_ + i, Vector<float>{});
@@ -134,25 +132,29 @@ class Run {
         Product::template AddRowsByRows</*kIsRounded=*/true>(sums, tile.From(row0, 0),
                                                              has_second ? 16 * tile.pitch : 0,
                                                              matrix.From(column0, 0), depth);
-        ptx::SharedAddress place = result.At(row0 + lane_row, column);
+        const auto take_all = [&](bool is_whole) {
+          ptx::SharedAddress place = result.At(row0 + lane_row, column);
 #pragma unroll
-        for (int i = 0; i < 4; ++i, place += 8 * result.pitch) {
+          for (int i = 0; i < 4; ++i, place += 8 * result.pitch) {
 #pragma unroll
-          for (int j = 0; j < 2; ++j) {
-            const S* const sum = sums[i / 2][j] + i % 2 * 2;
-            const S pair[] = {kBiased ? sum[0] + biases[j][0] : sum[0],
-                              kBiased ? sum[1] + biases[j][1] : sum[1]};
-            if ((i < 2 || has_second) && column + 8 * j < width)
-              take(place + 8 * j * sizeof(T), row0 + lane_row + 8 * i, column + 8 * j, pair);
+            for (int j = 0; j < 2; ++j) {
+              const S* const sum = sums[i / 2][j] + i % 2 * 2;
+              const S pair[] = {kBiased ? sum[0] + biases[j][0] : sum[0],
+                                kBiased ? sum[1] + biases[j][1] : sum[1]};
+              if (is_whole || ((i < 2 || has_second) && column + 8 * j < width))
+                take(place + 8 * j * sizeof(T), row0 + lane_row + 8 * i, column + 8 * j, pair);
+            }
           }
-        }
+        };
+        // Without a bias there is no activation, and the checks would be most of the work.
+        !kBiased && has_second && column0 + 16 <= width ? take_all(true) : take_all(false);
       }
     }
   }
 
  private:
   __device__ int64_t FirstRow() const {
-    return p_.FirstRow(layer) + int64_t{index} * p_.run_rows * p_.RowStep();
+    return p_.FirstRow(layer) + p_.FirstInstanceOf(index) * p_.RowStep();
   }
   __device__ ptx::SharedAddress BiasAt(int column) const {
     return memory_ + p_.layout.bias.offset + column * sizeof(S);
@@ -162,6 +164,11 @@ class Run {
   ptx::SharedAddress memory_;
   int warp_;
 };
+
+// Whether short runs pay. In a full wave they cost more to start than they save.
+inline bool LeavesRoom(int64_t blocks, int resident) {
+  return 2 * blocks > resident && 10 * blocks < 9 * resident;
+}
 
 // How many blocks should share a layer. A multiprocessor needs several at once to stay busy, takes
 // as long as all of its own together, and spends about `startup` tiles on starting each.
@@ -174,7 +181,8 @@ inline int64_t CountLayerRuns(int64_t layers, int64_t tiles, int64_t most_runs, 
        ++runs) {
     const int64_t blocks = CeilDiv(runs * layers, multiprocessors);
     const double idle = 0.5 * (RoundUp(blocks, at_once) - blocks);
-    const double cost = (blocks + idle) * (1.0 * tiles / runs + startup);
+    const double relief = runs < most_runs && LeavesRoom(runs * layers, resident) ? 0.9 : 1;
+    const double cost = relief * (blocks + idle) * (1.0 * tiles / runs + startup);
     if (cost < best_cost) best = runs, best_cost = cost;
   }
   return best;
@@ -203,9 +211,10 @@ NarrowParams PlanNarrow(const BatchFcArgs& args, void (*kernel)(NarrowParams),
     if (p.tile_rows == 16 || (fits && p.tile_rows / 2 < p.instances)) break;
   }
   p.row_warps_log2 = std::countr_zero<unsigned>(std::clamp(p.tile_rows / 32, 1, kWarps));
-  const int64_t runs = CountLayerRuns(p.layers(), CeilDiv(p.instances, p.tile_rows), most_runs,
-                                      ResidentBlocks(kernel, kThreads, p.layout.bytes), 1.5);
-  p.CutIntoRuns(runs, 32);
+  const int resident = ResidentBlocks(kernel, kThreads, p.layout.bytes);
+  const int64_t tiles = CeilDiv(p.instances, p.tile_rows);
+  p.CutIntoRuns(CountLayerRuns(p.layers(), tiles, most_runs, resident, 1.5), 32);
+  if (LeavesRoom(p.layers() * p.runs, resident)) p.AddShortRuns(most_runs, 32, resident);
   return p;
 }
 

@@ -41,10 +41,18 @@ class WeightGrad {
   __device__ void Add(const NarrowParams& p, Tile<T> x, Tile<T> grad, int rows) {
     ForEachBlock(p, [&](auto& total, int input0, int output0) {
       typename Product::Sums sums = {};  // Summing each tile apart keeps a long run accurate.
+      Tile<T> left = x.From(16 * sharer_, input0), right = grad.From(16 * sharer_, output0);
+      const int step = 16 * sharers_;
+      const auto add = [&] {
+        Product::AddColumnsByColumns(sums, left, right);
+        left = left.From(step, 0), right = right.From(step, 0);
+      };
+      int rest = rows - 16 * sharer_;
+      // In 16 bits a step is so short that only the next ones can hide its loads.
 #pragma unroll 1
-      for (int row = 16 * sharer_; row < rows; row += 16 * sharers_) {
-        Product::AddColumnsByColumns(sums, x.From(row, input0), grad.From(row, output0));
-      }
+      for (; sizeof(T) == 2 && rest > 3 * step; rest -= 4 * step) add(), add(), add(), add();
+#pragma unroll 1
+      for (; rest > 0; rest -= step) add();
 #pragma unroll
       for (int i = 0; i < 8; ++i) total[i / 4][i % 4] += sums[i / 4][i % 4];
     });

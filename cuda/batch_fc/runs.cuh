@@ -6,22 +6,58 @@
 #include <climits>
 
 #include "batch_fc/api.h"
+#include "common/reduce.cuh"
 #include "common/vector.cuh"
 
 namespace jax_ops::batch_fc {
 
 struct RunParams : BatchFcArgs {
-  int runs;  // To a layer.
-  int run_rows;
+  int runs, long_runs;  // To a layer. The rest are short, and come after them.
+  int long_rows, short_rows;
 
-  // Cuts the instances into at most `most_runs` runs, each a multiple of `rows`.
+  // Cuts the instances into at most `most_runs` equal runs, each a multiple of `rows`.
   void CutIntoRuns(int64_t most_runs, int rows) {
-    run_rows = std::min(RoundUp(CeilDiv(instances, most_runs), rows), kMostSplitInstances);
-    runs = CeilDiv(instances, run_rows);
+    long_rows = std::min(RoundUp(CeilDiv(instances, most_runs), rows), kMostSplitInstances);
+    runs = long_runs = CeilDiv(instances, long_rows), short_rows = 0;
+  }
+
+  // Where all blocks run at once, short runs that start last give work to the multiprocessors that
+  // have room, or finish first.
+  void AddShortRuns(int64_t most_runs, int rows, int resident_blocks) {
+    constexpr double kShortness = 0.2;
+    const int count = std::min<int64_t>(most_runs - runs, CeilDiv(runs, 2));
+    const bool is_one_wave = CeilDiv(2 * layers() * runs, resident_blocks) == 2;
+    if (count == 0 || !is_one_wave || kShortness * long_rows < 2 * rows) return;
+    long_rows = RoundUp(static_cast<int64_t>(instances / (runs + kShortness * count)), rows);
+    const int64_t rest = instances - int64_t{runs} * long_rows;
+    if (rest <= 0 || rest > kMostSplitInstances) return CutIntoRuns(runs, rows);
+    short_rows = RoundUp(CeilDiv(rest, count), rows);
+    runs += CeilDiv(rest, short_rows);
+  }
+
+  __device__ int64_t FirstInstanceOf(int run) const {
+    return int64_t{min(run, long_runs)} * long_rows + int64_t{max(run - long_runs, 0)} * short_rows;
   }
 
   __device__ int RowsOf(int run) const {
-    return min(int64_t{run_rows}, instances - int64_t{run} * run_rows);
+    return min(int64_t{run < long_runs ? long_rows : short_rows}, instances - FirstInstanceOf(run));
+  }
+};
+
+// The block's run.
+struct RunPlace {
+  int layer, index;
+
+  // Blocks follow the order of memory, so that with slots inside instances they share cache lines.
+  __device__ explicit RunPlace(const RunParams& p) {
+    const unsigned layers = p.layers(), long_blocks = layers * p.long_runs;
+    unsigned block = blockIdx.x;
+    const bool is_short = block >= long_blocks;
+    if (is_short) block -= long_blocks;
+    const unsigned inner = !p.slots_first ? layers : is_short ? p.runs - p.long_runs : p.long_runs;
+    const int slow = block / inner, fast = block % inner;
+    layer = Uniform(p.slots_first ? slow : fast);
+    index = Uniform((p.slots_first ? fast : slow) + (is_short ? p.long_runs : 0));
   }
 };
 

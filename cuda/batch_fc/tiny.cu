@@ -46,12 +46,9 @@ class ParameterGrads {
 
   __device__ explicit ParameterGrads(const Params& p)
       : p_(p),
-        output_quads_(CeilDiv(p.outputs, kQuad)),
-        blocks_((p.inputs / kQuad + 1) * output_quads_),
-        sharers_(kWarpSize / blocks_),
-        sharer_(LaneIndex() / blocks_),
-        input_(LaneIndex() % blocks_ / output_quads_ * kQuad),
-        output_(LaneIndex() % blocks_ % output_quads_ * kQuad) {}
+        sharer_(LaneIndex() / p_.grad_blocks),
+        input_(LaneIndex() % p_.grad_blocks / p_.output_quads * kQuad),
+        output_(LaneIndex() % p_.grad_blocks % p_.output_quads * kQuad) {}
 
   __device__ void Add(const Tile<T>& x, const Tile<T>& grad, int rows) {
     grad.shape().has_quads ? AddRows<true>(x, grad, rows) : AddRows<false>(x, grad, rows);
@@ -63,19 +60,21 @@ class ParameterGrads {
     for (int i = 0; i < kQuad * kQuad; ++i)
       ptx::StoreShared(run.WarpMemory(WarpIndex()) + (i * kWarpSize + LaneIndex()) * sizeof(S),
                        totals_[i]);
-    __syncthreads();  // Every lane's sums are written.
+    __syncthreads();           // Every lane's sums are written.
+    const RunPlace place(p_);  // Again, since no registers are spare to keep it in.
     for (int element = threadIdx.x; element < (p_.inputs + 1) * p_.outputs; element += kThreads) {
       const int i = element / p_.outputs, o = element % p_.outputs;
       if (!(i < p_.inputs ? p_.weight_grad : p_.bias_grad)) continue;
       const int first =
-          (i % kQuad * kQuad + o % kQuad) * kWarpSize + i / kQuad * output_quads_ + o / kQuad;
+          (i % kQuad * kQuad + o % kQuad) * kWarpSize + i / kQuad * p_.output_quads + o / kQuad;
       double sum = 0;
-      for (int sharer = 0; sharer < sharers_; ++sharer) {
+      for (int sharer = 0; sharer < p_.sharers; ++sharer) {
 #pragma unroll
         for (int warp = 0; warp < kWarps; ++warp)
-          sum += ptx::LoadShared<S>(run.WarpMemory(warp) + (first + sharer * blocks_) * sizeof(S));
+          sum += ptx::LoadShared<S>(run.WarpMemory(warp) +
+                                    (first + sharer * p_.grad_blocks) * sizeof(S));
       }
-      *Share<T>(p_, run.layer, run.index, element) = sum;
+      *Share<T>(p_, place.layer, place.index, element) = sum;
     }
   }
 
@@ -87,19 +86,19 @@ class ParameterGrads {
     const int input_count = p_.weight_grad ? p_.inputs - input_ : 0;
     ptx::SharedAddress left = x.At(sharer_, input_), right = grad.At(sharer_, output_);
 #pragma unroll kUnroll < S>
-    for (int row = sharer_ < sharers_ ? sharer_ : rows; row < rows; row += sharers_) {
+    for (int row = sharer_ < p_.sharers ? sharer_ : rows; row < rows; row += p_.sharers) {
       Tile<T>::template ReadQuad<false>(left, input_count, inputs);
       Tile<T>::template ReadQuad<kWhole>(right, kQuad, outputs);
 #pragma unroll
       for (int i = 0; i < kQuad * kQuad; ++i) sums[i] += inputs[i / kQuad] * outputs[i % kQuad];
-      left += sharers_ * x.shape().pitch, right += sharers_ * grad.shape().pitch;
+      left += p_.sharers * x.shape().pitch, right += p_.sharers * grad.shape().pitch;
     }
 #pragma unroll
     for (int i = 0; i < kQuad * kQuad; ++i) totals_[i] += sums[i];
   }
 
   const Params& p_;
-  int output_quads_, blocks_, sharers_, sharer_, input_, output_;
+  int sharer_, input_, output_;
   S totals_[kQuad * kQuad] = {};
 };
 
@@ -174,6 +173,7 @@ cudaError_t LaunchTinyBackward(const BatchFcArgs& args, cudaStream_t stream) {
     const int64_t runs =
         CountRuns(tiles, p.layers(), resident, /*startup_tiles=*/1, MostRuns<T>(args));
     p.CutIntoRuns(runs, kRowsAtOnce);
+    p.AddShortRuns(MostRuns<T>(args), kRowsAtOnce, resident);
     const cudaError_t error = Launch(TinyBackwardKernel<T>, p.grid(), stream, p);
     return error ? error : LaunchAddShares(p, stream);
   });

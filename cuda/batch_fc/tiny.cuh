@@ -41,6 +41,9 @@ struct Params : RunParams {
   Rows input_rows, output_rows;
   Divisor by_padded_outputs;
   int tile_rows;
+  // Backward, dW and db are cut into blocks of a quad by a quad, and several lanes share each.
+  int output_quads = CeilDiv(outputs, kQuad), grad_blocks = (inputs / kQuad + 1) * output_quads;
+  int sharers = kWarpSize / grad_blocks;
   // Offsets in shared memory, where the weight comes first. The bias is one more row of it.
   int transposed, tiles, input_bytes, warp_bytes;
 
@@ -168,15 +171,12 @@ class Tile {
 
 // A block's run of one layer's instances, whose tiles its warps take in turn.
 template <typename T>
-class Run {
+class Run : public RunPlace {
  public:
   using S = Sum<T>;
 
-  const int layer, index;
-
   __device__ explicit Run(const Params& p)
-      : layer(blockIdx.x / p.runs),
-        index(blockIdx.x % p.runs),
+      : RunPlace(p),
         p_(p),
         memory_(Uniform(ptx::ToShared(DynamicSharedMemory()))),
         warp_(Uniform(WarpIndex())) {}
@@ -191,7 +191,7 @@ class Run {
   __device__ __forceinline__ void ForEachTile(bool is_backward, StartLoads start_loads,
                                               Use use) const {
     const int first = warp_ * p_.tile_rows, step = kWarps * p_.tile_rows;
-    const int64_t first_row = layer * p_.instances + int64_t{index} * p_.run_rows + first;
+    const int64_t first_row = layer * p_.instances + p_.FirstInstanceOf(index) + first;
     Tile<T> inputs(p_.input_rows, WarpMemory(warp_), first_row);
     Tile<T> outputs(p_.output_rows, WarpMemory(warp_) + p_.input_bytes, first_row);
     int rows_left = p_.RowsOf(index) - first;

@@ -159,7 +159,7 @@ template <typename Launcher>
 cudaError_t DispatchProduct(const BatchFcArgs& args, Launcher launch) {
   return DispatchFloat(args.type, [&]<typename T>() {
     if constexpr (sizeof(T) == 4) {
-      if (args.full_precision) return launch.template operator()<WarpProduct<T, true>>();
+      if (args.IsExact()) return launch.template operator()<WarpProduct<T, true>>();
     }
     return launch.template operator()<WarpProduct<T, sizeof(T) == 8>>();
   });

@@ -45,8 +45,8 @@ __device__ View<T> InstanceView(const Params& p, const void* array, int64_t laye
 }
 
 template <typename T>
-__device__ View<T> WeightView(const Params& p, int64_t layer) {
-  return {const_cast<T*>(p.Parameter<T>(p.weight, layer, int64_t{p.inputs} * p.outputs)), p.inputs,
+__device__ View<T> WeightView(const Params& p, const Shared& array, int64_t layer) {
+  return {const_cast<T*>(p.Parameter<T>(array, layer, int64_t{p.inputs} * p.outputs)), p.inputs,
           p.outputs, p.outputs};
 }
 
@@ -87,27 +87,31 @@ struct TileProduct {
   __device__ static void Run(const Params& p, const Corner& corner, View<T> left, View<T> right,
                              Finish finish, See see = {}) {
     const Tile<T> memory{ptx::ToShared(DynamicSharedMemory()), kPitch};
-    const int64_t depth = kByColumns ? left.rows : left.columns;
     Loader left_loader(p, left, corner.row), right_loader(p, right, corner.column);
-    const auto start_loads = [&](int64_t k, int stage) {
-      if (k < depth) {
-        const int depth_left = min(depth - k, int64_t{kDepth});
-        left_loader.Start(memory.From(2 * stage * kRows, 0), depth_left);
-        right_loader.Start(memory.From((2 * stage + 1) * kRows, 0), depth_left);
-      }
-      ptx::CommitCopies();
-    };
-    const int warp_row = WarpIndex() / 4 * 32, warp_column = WarpIndex() % 4 * 16;
+    // Opaque, or the compiler would work these out again for every stage.
+    const int warp_row = ptx::Opaque(WarpIndex() / 4 * 32);
+    const int warp_column = ptx::Opaque(WarpIndex() % 4 * 16);
+    const int chunk_offset = ptx::Opaque(ChunkRow() * kPitch + ChunkColumn() * sizeof(T));
     typename Product::Sums totals[2] = {};
-    int stage = 1;
+    int64_t unloaded = kByColumns ? left.rows : left.columns;
+    int filling = 0;  // A stage. The one after it is multiplied meanwhile.
 #pragma unroll 1
-    for (int64_t k = (1 - kStages) * kDepth; k < depth;
-         k += kDepth, stage = (stage + 1) % kStages) {
+    for (int warm_up = kStages - 1; unloaded > (1 - kStages) * kDepth; unloaded -= kDepth) {
       ptx::WaitForCopies<kStages - 2>();
       __syncthreads();  // This stage has landed, and the one before it has been read.
-      start_loads(k + (kStages - 1) * kDepth, (stage + kStages - 1) % kStages);
-      if (k < 0) continue;
-      const Tile<T> a = memory.From(2 * stage * kRows, 0), b = a.From(kRows, 0);
+      if (unloaded > 0) {
+        const Tile<T> tile = memory.From(2 * filling * kRows, 0);
+        const int depth = min(unloaded, int64_t{kDepth});
+        left_loader.Start(tile, chunk_offset, depth);
+        right_loader.Start(tile.From(kRows, 0), chunk_offset, depth);
+      }
+      ptx::CommitCopies();
+      filling = filling == kStages - 1 ? 0 : filling + 1;
+      if (warm_up > 0) {
+        --warm_up;
+        continue;
+      }
+      const Tile<T> a = memory.From(2 * filling * kRows, 0), b = a.From(kRows, 0);
       see(b);
       typename Product::Sums sums[2] = {};  // Summing each stage apart keeps a long sum accurate.
       if constexpr (kByColumns) {
@@ -137,46 +141,57 @@ struct TileProduct {
   }
 
  private:
+  // A thread copies two 16-byte chunks of a stage: this one, and the one half the rows further on.
+  __device__ static int ChunkRow() { return kVectorSize<T> * threadIdx.x / kColumns; }
+  __device__ static int ChunkColumn() { return kVectorSize<T> * threadIdx.x % kColumns; }
+  static_assert(kRows * kColumns == 2 * kThreads * kVectorSize<T>);
+
   // Copies one operand's stages in turn.
   class Loader {
    public:
     __device__ Loader(const Params& p, const View<T>& matrix, int64_t first)
-        : next_(kByColumns ? &matrix(0, first) : &matrix(first, 0)),
-          row_stride_(matrix.row_stride),
+        : row_stride_(matrix.row_stride),
           column_stride_(matrix.column_stride),
-          count_(min((kByColumns ? matrix.columns : matrix.rows) - first, int64_t{kTile})),
-          in_chunks_(p.aligned && column_stride_ == 1) {}
+          in_chunks_(p.aligned && column_stride_ == 1) {
+      const int row = in_chunks_ ? ChunkRow() : 0, column = in_chunks_ ? ChunkColumn() : 0;
+      const int count = min((kByColumns ? matrix.columns : matrix.rows) - first, int64_t{kTile});
+      next_ = ptx::Opaque(kByColumns ? &matrix(row, first + column) : &matrix(first + row, column));
+      second_ = ptx::Opaque(next_ + kRows / 2 * row_stride_);
+      count_ = ptx::Opaque(count - (kByColumns ? column : row));
+    }
 
-    __device__ void Start(Tile<T> tile, int depth) {
-      constexpr int N = kVectorSize<T>, kRowsAtOnce = N * kThreads / kColumns;
-      const int rows = kByColumns ? depth : count_, columns = kByColumns ? count_ : depth;
+    __device__ void Start(Tile<T> tile, int chunk_offset, int depth) {
       if (in_chunks_) {
-        const int row = N * threadIdx.x / kColumns, column = N * threadIdx.x % kColumns;
-        const T* source = next_ + row * row_stride_ + column;
-#pragma unroll
-        for (int done = 0; done < kRows; done += kRowsAtOnce, source += kRowsAtOnce * row_stride_)
-          ptx::CopyAsync<16>(tile.At(row + done, column), source,
-                             row + done < rows && column < columns);
+        const int rows = kByColumns ? depth - ChunkRow() : count_;
+        const int columns = kByColumns ? count_ : depth - ChunkColumn();
+        const ptx::SharedAddress chunk = tile.address + chunk_offset;
+        ptx::CopyAsync<16>(chunk, next_, rows > 0 && columns > 0);
+        ptx::CopyAsync<16>(chunk + kRows / 2 * kPitch, second_, rows > kRows / 2 && columns > 0);
       } else {
-#pragma unroll 1
-        for (int i = threadIdx.x; i < kRows * kColumns; i += kThreads) {
-          const bool along_rows = column_stride_ == 1;  // Neighbouring threads follow memory.
-          const int row = along_rows ? i / kColumns : i % kRows,
-                    column = along_rows ? i % kColumns : i / kRows;
-          const bool exists = row < rows && column < columns;
-          ptx::StoreShared(
-              tile.At(row, column),
-              exists ? next_[row * row_stride_ + column * column_stride_] : static_cast<T>(0.f));
-        }
+        CopyElements(tile, kByColumns ? depth : count_, kByColumns ? count_ : depth);
       }
-      next_ += kDepth * (kByColumns ? row_stride_ : column_stride_);
+      const int64_t step = kDepth * (kByColumns ? row_stride_ : column_stride_);
+      next_ += step, second_ += step;
     }
 
    private:
-    const T* next_;
+    __device__ void CopyElements(Tile<T> tile, int rows, int columns) const {
+#pragma unroll 1
+      for (int i = threadIdx.x; i < kRows * kColumns; i += kThreads) {
+        const bool along_rows = column_stride_ == 1;  // Neighbouring threads follow memory.
+        const int row = along_rows ? i / kColumns : i % kRows;
+        const int column = along_rows ? i % kColumns : i / kRows;
+        const bool exists = row < rows && column < columns;
+        ptx::StoreShared(
+            tile.At(row, column),
+            exists ? next_[row * row_stride_ + column * column_stride_] : static_cast<T>(0.f));
+      }
+    }
+
     int64_t row_stride_, column_stride_;
-    int count_;  // Of the tile's rows or columns that exist.
     bool in_chunks_;
+    const T *next_, *second_;  // The thread's chunks, or else the stage's corner.
+    int count_;                // Of the tile's rows or columns that exist from there on.
   };
 };
 
@@ -193,7 +208,8 @@ __global__ void __launch_bounds__(kThreads, 1) WideForwardKernel(const __grid_co
   const T* const bias = p.Parameter<T>(p.bias, corner.layer, p.outputs);
   TileProduct<Product, false>::Run(
       p, corner, InstanceView<T>(p, p.x, corner.layer, p.inputs),
-      WeightView<T>(p, corner.layer).Transposed(), [&](int64_t row, int64_t column, const S* z) {
+      WeightView<T>(p, p.weight, corner.layer).Transposed(),
+      [&](int64_t row, int64_t column, const S* z) {
         S pair[2] = {};
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
@@ -226,10 +242,8 @@ __device__ void SumParameterGrads(const Params& p, const Corner& corner) {
     bias_sum += sum;
   };
   const auto store = [&](int64_t i, int64_t o, const Sum<T>* pair) {
-    if (!p.weight_grad) return;
-    const View<T> weight_grad{static_cast<T*>(p.weight_grad) + corner.layer * p.inputs * p.outputs,
-                              p.inputs, p.outputs, p.outputs};
-    weight_grad.StorePair(p.aligned, i, o, pair);
+    if (p.weight_grad)
+      WeightView<T>(p, {p.weight_grad}, corner.layer).StorePair(p.aligned, i, o, pair);
   };
   Tiles::Run(p, corner, InstanceView<T>(p, p.x, corner.layer, p.inputs),
              GradView<T>(p, corner.layer), store, add_bias);
@@ -253,7 +267,7 @@ __global__ void __launch_bounds__(kThreads, Product::kIsExact ? 1 : 3)
   const Corner corner(blockIdx.x - p.weight_blocks, p.instances, p.inputs);
   const View<T> x_grad = InstanceView<T>(p, p.x_grad, corner.layer, p.inputs);
   TileProduct<Product, false>::Run(p, corner, GradView<T>(p, corner.layer),
-                                   WeightView<T>(p, corner.layer),
+                                   WeightView<T>(p, p.weight, corner.layer),
                                    [&](int64_t row, int64_t column, const Sum<T>* pair) {
                                      x_grad.StorePair(p.aligned, row, column, pair);
                                    });
