@@ -1,5 +1,6 @@
 """Distillation losses from logits."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Collection, Mapping
@@ -76,25 +77,37 @@ def _row_reference(
     return {"soft": soft, "hard": hard} | {f"{model}_grad": x for model, x in gradients.items()}
 
 
-_kernel = Kernel(
-    Signature(
-        "jax_ops_distillation_v1",
-        axes=dict.fromkeys([*_MODELS, *_GRADIENTS, *(f"unit_{name}" for name in _GRADIENTS)], "v")
-        | dict.fromkeys([*_ROW_SCALARS, "soft", "hard"], "")
-        | {"records": "pr"},
-        optional=["soft", "hard", *_GRADIENTS],
-        scratch=["records"],
-        shared=_ROW_SCALARS,
-        aliases={name: f"unit_{name}" for name in _GRADIENTS},
+_SIGNATURE = Signature(
+    "jax_ops_distillation_v1",
+    axes=dict.fromkeys([*_MODELS, *_GRADIENTS, *(f"unit_{name}" for name in _GRADIENTS)], "v")
+    | dict.fromkeys([*_ROW_SCALARS, "soft", "hard"], "")
+    | {"records": "pr"},
+    optional=["soft", "hard", *_GRADIENTS],
+    scratch=["records"],
+    shared=_ROW_SCALARS,
+    aliases={name: f"unit_{name}" for name in _GRADIENTS},
+)
+_kernel = Kernel(_SIGNATURE, _row_reference)
+_kernel_over_teacher = Kernel(
+    dataclasses.replace(
+        _SIGNATURE, optional=["soft", "hard", "teacher_grad"], aliases={"student_grad": "teacher"}
     ),
     _row_reference,
 )
 
 
 def run_kernel(
-    options: Options, operands: Mapping[str, jax.Array], *, terms: bool, gradients: Collection[str]
+    options: Options,
+    operands: Mapping[str, jax.Array],
+    *,
+    terms: bool,
+    gradients: Collection[str],
+    teacher_is_spent: bool = False,
 ) -> dict[str, jax.Array]:
-    """The rows' "soft" and "hard" terms if `terms`, and "<model>_grad" for the named models."""
+    """The rows' "soft" and "hard" terms if `terms`, and "<model>_grad" for the named models.
+
+    If nothing else reads the teacher's logits, the student's gradient can take their memory.
+    """
     student = operands["student"]
     *rows, classes = student.shape
     # Few long rows are cut into parts, to give every multiprocessor several blocks.
@@ -112,7 +125,10 @@ def run_kernel(
         **{f"{model}_grad": operands[model].dtype for model in _MODELS if model in gradients},
         "records": dtype if parts > 1 else None,
     }
-    return _kernel(options, arrays, results, p=max(parts, 1), r=8)
+    in_place = teacher_is_spent and student.dtype == operands["teacher"].dtype
+    return (_kernel_over_teacher if in_place else _kernel)(
+        options, arrays, results, p=max(parts, 1), r=8
+    )
 
 
 def scalar_gradients(

@@ -1,6 +1,7 @@
 """Distillation from hidden states and heads, with only a chunk of logits alive at a time."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,6 +18,7 @@ from jax_ops.reference import _linear_distillation as reference
 _MATRICES = ("student_hidden", "student_head", "teacher_hidden", "teacher_head")
 _FLOAT16_GRADIENT_SIZE = 256
 _ALIGNED_CLASSES = 64
+_MOST_UNROLLED_CHUNKS = 4
 
 
 def linear_distillation_loss(
@@ -44,7 +46,7 @@ def linear_distillation_loss(
       teacher_hidden: `[..., E]`, where `E` need not be `D`.
       teacher_head: `[E, V]`.
       chunk_size: The most rows whose logits exist at once. The default is 2,048, or more for a
-        small vocabulary. Smaller chunks save memory and cost time.
+        vocabulary of up to 65,536. Smaller chunks save memory and cost time.
 
     The other arguments and the result are those of `distillation_loss`. With `reduction="none"`
     the backward pass computes the logits a second time.
@@ -67,6 +69,24 @@ def _pad_classes(operands: Operands) -> Operands:
     return operands | padded
 
 
+def _scan(step: Callable[..., Any], totals: Operands, count: int) -> tuple[Operands, Terms]:
+    """`lax.scan` over the chunks' indices.
+
+    A few chunks are unrolled. XLA then neither stores the zeros that the totals start from, nor
+    transposes a tied embedding to carry it into a loop. But only in a loop does it add to a total
+    inside the product, which matters more as the chunks get many.
+    """
+    if count > _MOST_UNROLLED_CHUNKS:
+        return jax.lax.scan(step, totals, jnp.arange(count))
+    terms: list[Terms] = []
+    for index in range(count):
+        if terms:  # No chunk may start before the last has freed its logits.
+            index, totals, terms = jax.lax.optimization_barrier((index, totals, terms))
+        totals, chunk_terms = step(totals, index)
+        terms.append(chunk_terms)
+    return totals, jax.tree.map(lambda *chunks: jnp.stack(chunks), *terms)
+
+
 def _sweep(
     options: Options, operands: Operands, row_scales: jax.Array, wanted: Wanted
 ) -> tuple[Terms, Operands]:
@@ -79,7 +99,13 @@ def _sweep(
         chunk = reference.take_chunk(operands, index)
         chunk |= {model: chunk[model].at[:, classes:].set(-jnp.inf) for model in reference.MODELS}
         scales = row_scales[:, index] if row_scales.ndim else row_scales
-        results = run_kernel(options, chunk | {"cotangent": scales}, terms=True, gradients=models)
+        results = run_kernel(
+            options,
+            chunk | {"cotangent": scales},
+            terms=True,
+            gradients=models,
+            teacher_is_spent=True,
+        )
         updated = {}
         for name, total in totals.items():
             model, part = name.split("_")
@@ -94,7 +120,7 @@ def _sweep(
         return updated, (results["soft"], results.get("hard"))
 
     zeros = {name: jnp.zeros_like(operands[name], sum_type(operands[name])) for name in names}
-    totals, terms = jax.lax.scan(step, zeros, jnp.arange(operands["weights"].shape[1]))
+    totals, terms = _scan(step, zeros, operands["weights"].shape[1])
     totals = {name: x[:, :classes] if "head" in name else x for name, x in totals.items()}
     return jax.tree.map(jnp.transpose, terms), totals
 

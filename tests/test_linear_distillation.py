@@ -115,12 +115,14 @@ def test_gradients_of_the_scalars_and_weights(loss):
         np.testing.assert_allclose(got[name], expected[name], rtol=1e-4, atol=1e-7)
 
 
-def test_no_product_is_computed_twice():
+@pytest.mark.parametrize(("rows", "copies"), [(24, 3), (80, 1)], ids=["unrolled", "in-a-loop"])
+def test_no_product_is_computed_twice(rows, copies):
     train = jax.value_and_grad(
         functools.partial(jax_ops.linear_distillation_loss, chunk_size=8, implementation="cuda"),
         (0, 1),
     )
-    assert jax.jit(train).lower(*operands_of((32,))).as_text().count("stablehlo.dot_general") == 4
+    text = jax.jit(train).lower(*operands_of((rows,))).as_text()
+    assert text.count("stablehlo.dot_general") == 4 * copies
 
 
 def test_the_full_logits_never_exist(implementation):

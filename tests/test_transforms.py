@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 from harness import assert_same_bits
 from jax.experimental.compilation_cache import compilation_cache
-from operator_table import assert_trees_close, scalar, train
+from operator_table import OPERATORS, assert_trees_close, scalar, train
 
 import jax_ops
 from jax_ops._binding import extension
@@ -45,7 +45,8 @@ def test_nested_vmap_is_one_launch(operator):
     operands[-1] = operator.operands(3)[-1]
     operands[0] = jnp.stack([operands[0], operands[0] + 1], 1)
     text = compare(lambda f: jax.vmap(jax.vmap(f, inner), outer), operator, operands)
-    assert launches(text) == 1
+    # The linear loss has a launch for each of its two chunks, mapped or not.
+    assert launches(text) == (2 if operator is OPERATORS["linear-distillation"] else 1)
     compare(lambda f: train(jax.vmap(jax.vmap(f, inner), outer)), operator, operands)
 
 

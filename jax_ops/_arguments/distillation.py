@@ -12,7 +12,7 @@ Operands = dict[str, jax.Array]
 # The head's float32 gradient is read and written once for each chunk. With fewer rows than this,
 # that traffic would outlast the chunk's products.
 _LEAST_CHUNK_ROWS = 2048
-_CHUNK_ELEMENTS = 2**27
+_CHUNK_ELEMENTS = 2**28
 
 
 class Options(NamedTuple):
@@ -82,7 +82,8 @@ def parse_linear(
     if any(x.dtype == jnp.float64 for x in operands.values()):
         operands = {name: x.astype(jnp.float64) for name, x in operands.items()}
     if chunk_size is None:
-        chunk_size = max(_LEAST_CHUNK_ROWS, _CHUNK_ELEMENTS // classes)
+        # A power of two, since that mostly divides the rows into whole tiles of the products.
+        chunk_size = max(_LEAST_CHUNK_ROWS, _CHUNK_ELEMENTS >> (classes - 1).bit_length())
     options, operands = _parse_rest(operands, rows, **rest)
     return options._replace(chunk_size=common.integer("chunk_size", chunk_size, least=1)), operands
 
