@@ -2,6 +2,7 @@
 
 import functools
 import statistics
+import time
 from typing import Any
 
 import jax
@@ -23,9 +24,10 @@ def kernel_times(function: Function, *arguments: Any) -> list[list[tuple[str, fl
 
 def microseconds(function: Function, *arguments: Any) -> float:
     """The median over runs of the sum of all kernels."""
-    return statistics.median(
-        sum(time for _, time in run) for run in kernel_times(function, *arguments)
-    )
+    totals = [sum(duration for _, duration in run) for run in kernel_times(function, *arguments)]
+    # A GPU at its power limit slows down, so whatever is timed next would otherwise start behind.
+    time.sleep(2 * sum(totals) / 1e6)
+    return statistics.median(totals)
 
 
 @functools.cache
