@@ -1,7 +1,9 @@
+import gc
 import os
 
-# Before JAX starts: test workers share the GPU, and sharding tests need several CPU devices.
+# Before JAX starts: test workers share the GPU and the cores, and sharding needs several devices.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import jax
 
@@ -12,6 +14,9 @@ import harness  # noqa: E402
 import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 from operator_table import OPERATORS  # noqa: E402
+
+# On a CPU, the many tiny programs would spend most of their time in LLVM.
+jax.config.update("jax_disable_most_optimizations", not harness.HAS_GPU)
 
 settings.register_profile(
     "seeded",
@@ -26,6 +31,10 @@ settings.load_profile("seeded")
 def pytest_configure(config):
     if not harness.HAS_GPU and not hasattr(config, "workerinput"):
         emulator.build()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Tracing makes much garbage, and each collection would walk every module.
 
 
 def pytest_report_header():
@@ -52,15 +61,7 @@ def implementation(request):
     return request.param
 
 
-@pytest.fixture
-def quick_compiles():
-    """For tests of many tiny programs, which on a CPU spend most of their time in LLVM."""
-    jax.config.update("jax_disable_most_optimizations", not harness.HAS_GPU)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
-
-
 @pytest.fixture(params=OPERATORS)
-def operator(request, quick_compiles):
+def operator(request):
     with jax.default_matmul_precision("highest"):
         yield OPERATORS[request.param]

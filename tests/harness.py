@@ -47,6 +47,7 @@ def kernel_results(function, *arguments):
     results = []
     for portable in ("0", "1") if HAS_GPU else ("1",):
         with mock.patch.dict(os.environ, JAX_OPS_PORTABLE=portable):
+            # Compiled afresh, or a CUDA graph could replay the other path's launches.
             lowered = jax.jit(lambda *a: function(*a)).lower(*arguments)
             assert "custom_call @jax_ops_" in lowered.as_text()
             compiled = lowered.compile()
@@ -121,7 +122,10 @@ def assert_accurate(
     expected = [np.asarray(x, wide) for x in expected]
 
     with precision_of(*operands):
-        reference = jax.jit(with_gradients(functools.partial(operator, implementation="xla")))
+        reference = jax.jit(
+            with_gradients(functools.partial(operator, implementation="xla")),
+            compiler_options={"xla_backend_optimization_level": 0} if device == CPU else {},
+        )
         yardsticks = exact = reference(*jax.device_put((operands, cotangent), device))
         if tf32:
             yardsticks = reference(

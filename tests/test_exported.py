@@ -25,7 +25,7 @@ def load(path):
 
 
 @pytest.mark.parametrize("path", SAVED, ids=lambda path: path.stem)
-def test_a_saved_program_runs(path, quick_compiles):
+def test_a_saved_program_runs(path):
     assert_trees_close(*load(path).call())
 
 

@@ -58,6 +58,7 @@ CASES = {
     "distillation-long": (jax_ops.distillation_loss, [(300, 9001)] * 2, "Cluster"),
     "distillation-short": (bind(jax_ops.distillation_loss, beta=0.5), [(300, 77)] * 2, "Streaming"),
     "pool-direct": pool((3, 9, 13, 16), 2, kernel="Spread"),
+    "pool-pairs": pool((3, 8, 12, 21), 4, kernel="Direct"),
     "pool-strips": pool((3, 9, 21, 37), 3, 1, 1, kernel="Strips"),
     "pool-looping-strips": pool((3, 9, 31, 37), 5, 3, 1, kernel="Strips"),
     "pool-columns": pool((9, 13, 11, 16), 2, 1, layout="NDHWC", kernel="Columns"),
@@ -77,10 +78,8 @@ class Step:
         function = bind(function, implementation="cuda")
         operands = [random(i, shape, "bfloat16") for i, shape in enumerate(shapes)]
         cotangent = random(9, jax.eval_shape(function, *operands).shape)
-        self.function, self.arguments = (
-            with_gradients(function),
-            jax.device_put((operands, cotangent)),
-        )
+        self.forward, self.function = function, with_gradients(function)
+        self.arguments = jax.device_put((operands, cotangent))
 
     def compile(self, **options):
         return jax.jit(self.function).lower(*self.arguments).compile(options)
@@ -103,8 +102,15 @@ def test_the_case_reaches_its_kernel(step):
 
 
 def test_one_run(step, path):
-    """The one to run under compute-sanitizer."""
-    assert all(np.isfinite(x).all() for x in jax.device_get(step.compile()(*step.arguments)))
+    """The one to run under compute-sanitizer.
+
+    initcheck does not see what Hopper's tensor copies write, so what the forward saves goes by way
+    of the host. `test_repeats_on_memory_that_held_nan` shows that all of it is written.
+    """
+    operands, cotangent = step.arguments
+    value, pullback = jax.device_get(jax.jit(bind(jax.vjp, step.forward))(*operands))
+    gradients = jax.jit(lambda f, c: f(c.astype(value.dtype)))(pullback, cotangent)
+    assert all(np.isfinite(x).all() for x in (value, *jax.device_get(gradients)))
 
 
 def test_repeats_on_memory_that_held_nan(step, path):

@@ -12,8 +12,6 @@ from hypothesis import strategies as st
 
 import jax_ops
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 def one_of(*values):
     return st.sampled_from(values)

@@ -44,7 +44,7 @@ def test_sharded_jit_gathers_nothing(operator, axis_type):
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 @pytest.mark.parametrize("operator", BY_INSTANCES.values(), ids=BY_INSTANCES)
-def test_sharded_instances_gather_nothing(operator, axis_type, quick_compiles):
+def test_sharded_instances_gather_nothing(operator, axis_type):
     program = check_sharded_jit(operator, axis_type, 8)
     assert HAS_GPU or ("jax_ops_batch_fc_backward" in program and "all-gather" not in program)
 

@@ -10,7 +10,7 @@ import jax
 import ninja
 
 ROOT = Path(__file__).resolve().parents[2]
-BUILD_DIR = ROOT / "build" / f"emulator-jax-{jax.__version__}"
+BUILD_DIR = ROOT / "build" / "emulator"
 LIBRARY = BUILD_DIR / "libemulator.so"
 NINJA = Path(ninja.BIN_DIR) / "ninja"
 
