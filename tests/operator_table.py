@@ -103,6 +103,9 @@ OPERATORS = {
         _ensemble([3, 0, 4], normalize=True, offsets=[2, 0, 0]), [(8, 7), (3,)], [0, None]
     ),
     "ensemble-streamed": Operator(_ensemble([2] * 3 + [0] * 300), [(8, 7), (303,)], [0, None]),
+    "ensemble-with-fixed-weights": Operator(
+        functools.partial(_ensemble([2] * 3 + [0] * 300), w=np.linspace(1, 2, 303)), [(8, 7)], [0]
+    ),
     "segment_sigmoid_mean": Operator(
         lambda x, **kw: jax_ops.segment_sigmoid_mean(x, [3, 4], **kw), [(8, 7)], [0]
     ),

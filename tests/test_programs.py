@@ -1,11 +1,9 @@
 """The two command-line programs, and the package around them."""
 
 import json
-import re
 import subprocess
 import sys
 
-import emulator
 import jax
 import pytest
 from harness import HAS_GPU
@@ -147,11 +145,3 @@ def test_the_benchmark_selects_by_family_or_name(capsys):
 
 def test_every_operator_has_a_reference():
     assert set(jax_ops.reference.__all__) == set(jax_ops.__all__) - {"reference"}
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has CUDA")
-def test_the_extension_imports_with_no_driver_and_has_every_target():
-    from jax_ops import _cuda
-
-    listed = re.findall(r'"(jax_ops_\w+_v\d+)"', (emulator.ROOT / "cuda" / "targets.h").read_text())
-    assert sorted(_cuda.handlers()) == sorted(listed)

@@ -1,10 +1,13 @@
 """Every operator under JAX's transforms: the kernels must give what plain jax.numpy gives."""
 
+import functools
+import itertools
 import re
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from harness import assert_same_bits
 from jax.experimental.compilation_cache import compilation_cache
@@ -50,6 +53,19 @@ def test_nested_vmap_is_one_launch(operator):
     compare(lambda f: train(jax.vmap(jax.vmap(f, inner), outer)), operator, operands)
 
 
+def test_nested_vmap_with_every_mix_of_axes(operator):
+    """The inner map takes each subset of the operands in turn, and the outer map the others."""
+    step, stacks = train(operator.using("cuda")), operator.operands(2)
+    alone = jax.jit(step)
+    for inner in itertools.product((0, None), repeat=len(stacks)):
+        outer = tuple(0 if axis is None else None for axis in inner)
+        mapped = jax.vmap(jax.vmap(step, inner, axis_size=2), outer, axis_size=2)
+        results = jax.device_get(jax.jit(mapped)(*stacks))
+        for at in np.ndindex(2, 2):
+            operands = [x[at[axis == 0]] for x, axis in zip(stacks, inner, strict=True)]
+            assert_trees_close(jax.tree.map(lambda x, at=at: x[at], results), alone(*operands))
+
+
 def test_vmap_of_grad(operator):
     axes = (0,) + (None,) * (len(operator.shapes) - 1)
     compare(
@@ -85,6 +101,30 @@ def test_jacobian_and_hessian(operator):
         return run
 
     compare(along_two_directions, operator, operator.operands())
+
+
+def test_forward_mode_on_xla(operator):
+    operands, tangents = tuple(operator.operands()), tuple(operator.operands(seed=7))
+    slope = jax.jit(functools.partial(jax.jvp, scalar(operator.using("xla"))))(operands, tangents)[
+        1
+    ]
+    gradients = jax.jit(train(operator.using("cuda")))(*operands)[1]
+    terms = np.concatenate([np.ravel(g * t) for g, t in zip(gradients, tangents, strict=True)])
+    assert abs(slope - terms.sum()) <= 2e-5 * np.abs(terms).sum()
+
+
+@pytest.mark.parametrize(
+    ("names", "forwards"), [((), 2), (("jax_ops_attention_out", "jax_ops_attention_lse"), 1)]
+)
+def test_saving_attentions_results_spares_a_second_forward(names, forwards):
+    operator, policy = OPERATORS["attention"], jax.checkpoint_policies.save_only_these_names(*names)
+
+    def checkpointed(function):
+        return train(jax.checkpoint(scalar(function), policy=policy))
+
+    jaxpr = jax.make_jaxpr(checkpointed(operator.using("cuda")))(*operator.operands())
+    assert str(jaxpr).count("jax_ops_attention_forward_v1") == forwards
+    compare(checkpointed, operator, operator.operands())
 
 
 def test_checkpoint_inside_scan(operator):
