@@ -38,9 +38,8 @@ def pytest_collection_finish():
 
 
 def pytest_report_header():
-    return (
-        f"kernels run on: {jax.devices()[0].device_kind if harness.HAS_GPU else 'the CPU emulator'}"
-    )
+    device = jax.devices()[0].device_kind if harness.HAS_GPU else "the CPU emulator"
+    return f"jax {jax.__version__}, kernels run on: {device}"
 
 
 @pytest.fixture(scope="session", autouse=True)

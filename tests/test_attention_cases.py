@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from attention_oracle import visibility
 from harness import CPU, assert_close, assert_same_bits, kernel_results, random, with_gradients
-from jax.sharding import SingleDeviceSharding
 
 import jax_ops
 
@@ -127,8 +126,10 @@ def test_empty(attend, batch, queries, keys, heads):
 
 
 def test_xla_memory_is_linear_in_the_length():
+    on_cpu = jax.device_put(0, CPU).sharding
+
     def temporary_bytes(tokens):
-        x = jax.ShapeDtypeStruct((tokens, 2, 16), jnp.float32, sharding=SingleDeviceSharding(CPU))
+        x = jax.ShapeDtypeStruct((tokens, 2, 16), jnp.float32, sharding=on_cpu)
         train = jax.jit(with_gradients(jax_ops.reference.sliding_window_attention))
         return train.lower((x, x, x), x).compile().memory_analysis().temp_size_in_bytes
 

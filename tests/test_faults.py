@@ -102,15 +102,28 @@ def test_the_case_reaches_its_kernel(step):
 
 
 def test_one_run(step, path):
-    """The one to run under compute-sanitizer.
+    """The one to run under memcheck, racecheck and synccheck."""
+    run_once(step.forward, *step.arguments)
 
-    initcheck does not see what Hopper's tensor copies write, so what the forward saves goes by way
-    of the host. `test_repeats_on_memory_that_held_nan` shows that all of it is written.
+
+def test_whole_chunks(step, path):
+    """The one for initcheck, which counts 16 bytes for the shorter copy at an array's end."""
+    run_once(jax.vmap(step.forward), *in_multiples_of(8, step.arguments))
+
+
+def run_once(function, operands, cotangent):
+    """initcheck does not see what Hopper's tensor copies write, so what the forward saves goes by
+    way of the host. `test_repeats_on_memory_that_held_nan` shows that all of it is written.
     """
-    operands, cotangent = step.arguments
-    value, pullback = jax.device_get(jax.jit(bind(jax.vjp, step.forward))(*operands))
+    value, pullback = jax.device_get(jax.jit(bind(jax.vjp, function))(*operands))
     gradients = jax.jit(lambda f, c: f(c.astype(value.dtype)))(pullback, cotangent)
     assert all(np.isfinite(x).all() for x in (value, *jax.device_get(gradients)))
+
+
+def in_multiples_of(elements, arrays):
+    """Stacks of so many copies that each array's size is such a multiple."""
+    copies = elements // math.gcd(elements, *(x.size for x in jax.tree.leaves(arrays) if x.ndim))
+    return jax.tree.map(lambda x: np.stack([x] * copies), jax.device_get(arrays))
 
 
 def test_repeats_on_memory_that_held_nan(step, path):
@@ -141,9 +154,8 @@ def assert_alike(actual, expected):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_views_at_odd_offsets(step, dtype):
     """XLA passes a slice in place, at any offset, if its size is a multiple of 256 bytes."""
-    leaves, tree = jax.tree.flatten(jax.device_get(step.arguments))
-    copies = 128 // math.gcd(128, *(x.size for x in leaves if x.ndim))
-    leaves = [np.stack([x.astype(dtype)] * copies) for x in leaves]
+    leaves, tree = jax.tree.flatten(in_multiples_of(128, step.arguments))
+    leaves = [x.astype(dtype) for x in leaves]
     function = jax.vmap(lambda *arrays: step.function(*tree.unflatten(arrays)))
     expected = jax.device_get(jax.jit(function)(*leaves))
 

@@ -4,11 +4,14 @@ import dataclasses
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 
 import jax_ops
 from jax_ops.bench._measure import MODES, OURS, Row
+
+_ROWS_IN_ONE_COLUMN = 20
 
 
 def table(rows: Sequence[Row]) -> str:
@@ -77,8 +80,18 @@ def write_plot(rows: Sequence[Row], path: Path) -> None:
     from matplotlib.figure import Figure
 
     names = list(dict.fromkeys(row.workload for row in rows))
-    figure = Figure(figsize=(8, 1.2 + 0.3 * len(names)), layout="constrained")
-    axes = figure.subplots()
+    height = min(len(names), max(_ROWS_IN_ONE_COLUMN, -(-len(names) // 2)))
+    columns = [names[first : first + height] for first in range(0, len(names), height)]
+    figure = Figure(figsize=(6 * len(columns), 1.2 + 0.26 * height), layout="constrained")
+    panels = figure.subplots(1, len(columns), sharex=True, squeeze=False)[0]
+    for axes, column in zip(panels, columns, strict=True):
+        _draw(axes, column, [row for row in rows if row.workload in column])
+        axes.set_ylim(height - 0.4, -0.6)
+    panels[-1].legend()
+    figure.savefig(path)
+
+
+def _draw(axes: Any, names: list[str], rows: Sequence[Row]) -> None:
     for mode, shift in zip((*MODES, "step"), (-0.2, 0.2, 0), strict=True):
         bars = [
             (names.index(r.workload) + shift, r.speedup)
@@ -90,13 +103,10 @@ def write_plot(rows: Sequence[Row], path: Path) -> None:
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}")
     axes.use_sticky_edges = False
-    axes.margins(x=0.08)
-    axes.set_yticks(range(len(names)), names)
-    axes.set_ylim(len(names) - 0.4, -0.6)
+    axes.margins(x=0.1)
+    axes.set_yticks(range(len(names)), names, fontsize=9)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xlabel("Speed-up over the best peer")
-    axes.legend()
-    figure.savefig(path)
 
 
 def _time(microseconds: float) -> str:
