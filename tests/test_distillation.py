@@ -98,6 +98,18 @@ def check(
     assert_accurate(operator, functools.partial(answer, **options), operands, cotangent)
 
 
+def check_student(shape, dtype, **options):
+    """As `check`, without the teacher's gradient."""
+    student, teacher = (random(seed, shape, dtype, 3.0) for seed in (0, 1))
+    options["reduction"] = "none"
+    assert_accurate(
+        lambda s, **rest: jax_ops.distillation_loss(s, teacher, **options, **rest),
+        lambda s, cotangent: answer(s, teacher.astype(s.dtype), cotangent, **options)[:2],
+        [student],
+        random(2, shape[:1]),
+    )
+
+
 def every_option(rows, classes):
     rng = np.random.default_rng(3)
     return {
@@ -146,35 +158,17 @@ def test_types(types, shape):
 )
 def test_the_students_gradient_alone(shape, dtype, beta, labelled):
     """The usual call. On Hopper it has its own path, and a cluster takes one row after another."""
-    student, teacher = (random(seed, shape, dtype, 3.0) for seed in (0, 1))
-    options = {
-        "beta": beta,
-        "reduction": "none",
-        **(every_option(shape[:1], shape[1]) if labelled else {}),
-    }
+    options = every_option(shape[:1], shape[1]) if labelled else {}
     options = {name: value for name, value in options.items() if not name.endswith("cap")}
-    assert_accurate(
-        lambda s, **rest: jax_ops.distillation_loss(s, teacher, **options, **rest),
-        lambda s, cotangent: answer(s, teacher.astype(s.dtype), cotangent, **options)[:2],
-        [student],
-        random(2, shape[:1]),
-    )
+    check_student(shape, dtype, beta=beta, **options)
 
 
 @pytest.mark.parametrize("temperature", [1.0, 2.0, 3.0, 4.0])
 def test_labels_at_whole_temperatures(temperature):
     """On Hopper, some of these take the hard exponentials as powers of the soft ones."""
     shape = (300 if HAS_GPU else 10, 4203)
-    student, teacher = (random(seed, shape, "bfloat16", 3.0) for seed in (0, 1))
     labels = np.arange(shape[0]) * 13
-    options = {"temperature": temperature, "labels": labels, "hard_weight": 0.5}
-    options["reduction"] = "none"
-    assert_accurate(
-        lambda s, **rest: jax_ops.distillation_loss(s, teacher, **options, **rest),
-        lambda s, cotangent: answer(s, teacher.astype(s.dtype), cotangent, **options)[:2],
-        [student],
-        random(2, shape[:1]),
-    )
+    check_student(shape, "bfloat16", temperature=temperature, labels=labels, hard_weight=0.5)
 
 
 @pytest.mark.parametrize("classes", [2, 3, 8, 100, 513, 4096, 16383])
