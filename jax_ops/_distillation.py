@@ -17,6 +17,7 @@ from jax_ops.reference import _distillation as reference
 
 _MODELS = ("student", "teacher")
 _GRADIENTS = [f"{model}_grad" for model in _MODELS]
+_UNIT_GRADIENTS = {name: f"unit_{name}" for name in _GRADIENTS}
 _ROW_SCALARS = ("temperature", "hard_weight", "weights", "labels", "cotangent")
 
 Terms = tuple[jax.Array, jax.Array | None]
@@ -79,20 +80,17 @@ def _row_reference(
 
 _SIGNATURE = Signature(
     "jax_ops_distillation_v1",
-    axes=dict.fromkeys([*_MODELS, *_GRADIENTS, *(f"unit_{name}" for name in _GRADIENTS)], "v")
+    axes=dict.fromkeys([*_MODELS, *_GRADIENTS, *_UNIT_GRADIENTS.values()], "v")
     | dict.fromkeys([*_ROW_SCALARS, "soft", "hard"], "")
     | {"records": "pr"},
-    optional=["soft", "hard", *_GRADIENTS],
+    optional=["soft", "hard", *_GRADIENTS, *_UNIT_GRADIENTS.values()],
     scratch=["records"],
     shared=_ROW_SCALARS,
-    aliases={name: f"unit_{name}" for name in _GRADIENTS},
+    aliases=_UNIT_GRADIENTS,
 )
 _kernel = Kernel(_SIGNATURE, _row_reference)
 _kernel_over_teacher = Kernel(
-    dataclasses.replace(
-        _SIGNATURE, optional=["soft", "hard", "teacher_grad"], aliases={"student_grad": "teacher"}
-    ),
-    _row_reference,
+    dataclasses.replace(_SIGNATURE, aliases={"student_grad": "teacher"}), _row_reference
 )
 
 

@@ -125,7 +125,7 @@ _stream_kernel = Kernel(
     Signature(
         "jax_ops_ensemble_stream_v1",
         _AXES | _STREAM_SCRATCH,
-        optional=["means", "total", "logits_grad"],
+        optional=["means", "total", "logits_grad", "unit_logits_grad"],
         scratch=list(_STREAM_SCRATCH),
         shared=_SHARED,
         aliases={"logits_grad": "unit_logits_grad"},

@@ -19,6 +19,7 @@ _TILE_ALIGNMENT = 64
 _JOINED_ROW_SIZE = 65536
 _ROWS_KEPT = 128  # Joined rows stay a multiple of this, so that devices can still divide them.
 _GRADIENTS = {"log_predictions": "prediction_grad", "targets": "target_grad"}
+_UNIT_GRADIENTS = {name: f"unit_{name}" for name in _GRADIENTS.values()}
 
 
 def kl_div(
@@ -70,10 +71,10 @@ _kernel = Kernel(
         "jax_ops_kl_div_v1",
         axes={"cotangent": "", "sums": "p"}
         | dict.fromkeys([*_GRADIENTS, *_GRADIENTS.values()], "c")
-        | dict.fromkeys(["unit_prediction_grad", "unit_target_grad"], "c"),
-        optional=["sums", *_GRADIENTS.values()],
+        | dict.fromkeys(_UNIT_GRADIENTS.values(), "c"),
+        optional=["sums", *_GRADIENTS.values(), *_UNIT_GRADIENTS.values()],
         shared=["cotangent"],
-        aliases={name: f"unit_{name}" for name in _GRADIENTS.values()},
+        aliases=_UNIT_GRADIENTS,
     ),
     _row_reference,
 )
@@ -96,7 +97,7 @@ def _forward(options: Options, operands: Arrays, wanted: Wanted) -> tuple[jax.Ar
     sums, scale = results["sums"], options.grad_scale
     # Scaling first saves XLA a launch, and with a power of two it rounds nothing.
     loss = (sums * scale).sum() if math.frexp(scale)[0] == 0.5 else sums.sum() * scale
-    return loss, {**operands, **{f"unit_{name}": results.get(name) for name in _GRADIENTS.values()}}
+    return loss, {**operands, **{unit: results.get(name) for name, unit in _UNIT_GRADIENTS.items()}}
 
 
 def _backward(options: Options, saved: Arrays, cotangent: jax.Array, wanted: Wanted) -> Arrays:

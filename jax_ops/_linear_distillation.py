@@ -74,7 +74,8 @@ def _scan(step: Callable[..., Any], totals: Operands, count: int) -> tuple[Opera
 
     A few chunks are unrolled. XLA then neither stores the zeros that the totals start from, nor
     transposes a tied embedding to carry it into a loop. But only in a loop does it add to a total
-    inside the product, which matters more as the chunks get many.
+    inside the product, which matters more as the chunks get many. The barrier also keeps the kernel
+    writing a gradient that is asked for and then never read.
     """
     if count > _MOST_UNROLLED_CHUNKS:
         return jax.lax.scan(step, totals, jnp.arange(count))

@@ -125,6 +125,17 @@ def test_no_product_is_computed_twice(rows, copies):
     assert text.count("stablehlo.dot_general") == 4 * copies
 
 
+def test_a_loop_of_chunks_writes_no_gradient_that_nothing_reads():
+    train = jax.value_and_grad(
+        functools.partial(jax_ops.linear_distillation_loss, chunk_size=8, implementation="cuda")
+    )
+    operands = operands_of((80,))
+    assert "student_grad" in jax.jit(train).lower(*operands).as_text()
+    value_alone = jax.jit(lambda *x: train(*x)[0])
+    assert "student_grad" not in value_alone.lower(*operands).as_text()
+    assert_close(value_alone(*operands), train(*operands)[0])
+
+
 def test_the_full_logits_never_exist(implementation):
     rows, classes = 8192, 4096
     shapes = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(rows, 8), (8, classes)] * 2]

@@ -124,8 +124,9 @@ class Kernel:
         if not any(used):
             return [False] * len(call.operands), None
         unused = {name for (name, _), read in zip(call.results, used, strict=True) if not read}
-        dropped = unused & set(self._signature.optional)
-        dropped |= {self._signature.aliases.get(name, name) for name in dropped}
+        optional = set(self._signature.optional)
+        dropped = unused & optional
+        dropped |= {self._signature.aliases.get(name, name) for name in dropped} & optional
         keep_operand = [name not in dropped for name in call.operands]
         keep_result = [name not in dropped for name, _ in call.results]
 

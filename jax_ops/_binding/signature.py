@@ -26,7 +26,7 @@ class Signature:
     axes: Mapping[str, str]
     """The core axes of every operand and result, in memory order, one letter each."""
     optional: Sequence[str] = ()
-    """Results that the kernel need not compute."""
+    """Results that the kernel need not compute, and operands that only such a result needs."""
     scratch: Sequence[str] = ()
     """Results that are only working memory."""
     shared: Sequence[str] = ()
