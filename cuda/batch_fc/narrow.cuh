@@ -167,7 +167,7 @@ class Run : public RunPlace {
 
 // Whether short runs pay. In a full wave they cost more to start than they save.
 inline bool LeavesRoom(int64_t blocks, int resident) {
-  return 2 * blocks > resident && 10 * blocks < 9 * resident;
+  return 2 * blocks > resident && 10 * blocks < 8 * resident;
 }
 
 // How many blocks should share a layer. A multiprocessor needs several at once to stay busy, takes
