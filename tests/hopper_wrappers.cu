@@ -13,7 +13,7 @@ using T = __nv_bfloat16;
 constexpr int kSize = 64, kCount = kSize * kSize;
 using Mma = WarpgroupMma<T, 1>;
 
-enum Check { kRows, kColumns, kTransposed, kStaged, kAdded, kChecks };
+enum Check { kRows, kHalves, kColumns, kTransposed, kStaged, kAdded, kChecks };
 
 struct Buffers {
   T a[kCount], b[kCount], staged[kCount];
@@ -62,6 +62,12 @@ __global__ void TileKernel(const __grid_constant__ Params p) {
   Scores s[4] = {};
   Multiply(s, [&] { Mma::StartRowProducts(s, a, b); });
   Save(s, results[kRows]);
+  Scores by_halves[4] = {};
+  Multiply(by_halves, [&] {
+    auto& halves = reinterpret_cast<Scores(&)[2][2]>(by_halves);
+    Mma::StartRowProducts(halves[0], a, b), Mma::StartRowProducts(halves[1], a, b + 32 * 128);
+  });
+  Save(by_halves, results[kHalves]);
   const Mma::Weights weights(s);
   weights.Stage(ptx::ToShared(m.staged));
   Mma::Sums sums;
@@ -139,6 +145,7 @@ int Run() {
   const auto by_rows = [&](int m, int n, int k) { return at(host.a, m, k) * at(host.b, n, k); };
   std::copy_n(host.staged, kCount, host.results[kStaged]);
   report("LoadBox MultiplyRows", kRows, by_rows);
+  report("MultiplyRows32", kHalves, by_rows);
   report("MultiplyColumns", kColumns,
          [&](int m, int n, int k) { return at(host.results[kRows], m, k) * at(host.b, k, n); });
   report("MultiplyTransposed", kTransposed,

@@ -94,3 +94,36 @@ def test_one_pass_backward_without_the_values_gradient():
         return jax_ops.sliding_window_attention(*qkv, window=(None, 0), implementation="cuda").sum()
 
     assert_same_bits(jax.grad(loss, (0, 1))(*operands), jax.grad(loss, (0, 1, 2))(*operands)[:2])
+
+
+# At head sizes up to 64, Hopper takes these windows' backward in one sweep.
+NARROW = {
+    "two-sided": {"heads": 12, "kv_heads": 12, "window": (64, 64)},
+    "ahead": {"heads": 5, "kv_heads": 5, "window": (0, 128)},
+    "two-keys": {"heads": 6, "kv_heads": 3, "window": (1, 0)},
+    "group-of-7": {"heads": 14, "kv_heads": 2, "window": (100, 20)},
+    "group-of-64": {"heads": 64, "kv_heads": 1, "window": (128, 0)},
+    "more-heads-than-blocks": {"batch": 1, "tokens": 300, "heads": 150, "kv_heads": 150},
+    "documents": {
+        "heads": 16,
+        "kv_heads": 2,
+        "window": (127, 0),
+        "segment_ids": np.where(np.arange(1345) % 450 < 440, np.arange(1345) // 300, -1),
+    },
+}
+
+
+@pytest.mark.parametrize("name", NARROW)
+def test_one_sweep_backward(name):
+    check(**{"batch": 3, "tokens": 1345, "size": 64} | NARROW[name])
+
+
+@pytest.mark.parametrize("wanted", [(1,), (2,), (0, 2), (1, 2)], ids=str)
+def test_one_sweep_backward_with_only_some_gradients(wanted):
+    operands = [random(seed, (2, 700, 2, 64), "bfloat16") for seed in range(3)]
+
+    def loss(*qkv):
+        return jax_ops.sliding_window_attention(*qkv, implementation="cuda").sum()
+
+    every = jax.grad(loss, (0, 1, 2))(*operands)
+    assert_same_bits(jax.grad(loss, wanted)(*operands), [every[i] for i in wanted])

@@ -41,7 +41,10 @@ def ensemble(lengths, kernel):
 
 # The function, its operands' shapes, and a kernel that it must launch on Hopper.
 CASES = {
-    "attention-64": attention(64, "Pipeline"),
+    "attention-64": attention(64, "Pipeline", window=(200, 30)),
+    "attention-one-sweep": attention(
+        64, "Sliding", window=(90, 9), segment_ids=np.arange(300) // 200
+    ),
     "attention-128": attention(128, "Pipeline", window=(200, 30), segment_ids=np.arange(300) // 70),
     "attention-256": attention(256, "Pipeline", window=(None, 0), segment_ids=np.arange(300) // 70),
     "attention-one-pass-64": attention(64, "Fused", 200, 1100, window=(None, 0), query_offset=850),

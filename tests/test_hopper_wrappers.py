@@ -14,6 +14,6 @@ def test_each_wrapper_on_one_tile(tmp_path):
     source, program = ROOT / "tests" / "hopper_wrappers.cu", tmp_path / "wrappers"
     subprocess.run(["nvcc", *flags, f"-I{ROOT / 'cuda'}", source, "-o", program], check=True)
     assert subprocess.check_output([program], text=True, timeout=60).split() == [
-        *["LoadBox", "MultiplyRows", "MultiplyColumns", "MultiplyTransposed"],
+        *["LoadBox", "MultiplyRows", "MultiplyRows32", "MultiplyColumns", "MultiplyTransposed"],
         *["StoreMatrices", "StoreBox", "StoreBytes", "LoadBytes", "AddFloats", "SendToBlock"],
     ]

@@ -10,7 +10,7 @@ using namespace attention;
 
 struct Kernels {
   decltype(&LaunchForward) forward, query_grad, key_value_grad;
-  decltype(&LaunchForward) id_bounds = nullptr, fused_backward = nullptr;
+  decltype(&LaunchForward) id_bounds = nullptr, one_pass_backward = nullptr;
 
   cudaError_t Prepare(const AttentionArgs& args, cudaStream_t stream) const {
     return id_bounds && args.id_bounds ? id_bounds(args, stream) : cudaSuccess;
@@ -28,8 +28,12 @@ Kernels ChooseKernels(const AttentionArgs& args) {
     if (fits && args.rows() > 64 && args.splits == 1 && CurrentDevice().is_hopper) {
       const bool fuses = args.tile_records && args.query_grad.data && !args.query_ids &&
                          std::max(args.key.row_bytes, args.value.row_bytes) <= 256;
+      const bool slides =
+          (args.key_grad.data || args.value_grad.data) && FitsHopperSlidingBackward(args);
       return {LaunchHopperForward, LaunchHopperQueryGrad, LaunchHopperKeyValueGrad, LaunchIdBounds,
-              fuses ? LaunchHopperFusedBackward : nullptr};
+              slides  ? LaunchHopperSlidingBackward
+              : fuses ? LaunchHopperFusedBackward
+                      : nullptr};
     }
   }
   return {LaunchForward, LaunchQueryGrad, LaunchKeyValueGrad};
@@ -45,7 +49,7 @@ cudaError_t LaunchAttentionForward(const AttentionArgs& args, cudaStream_t strea
 
 cudaError_t LaunchAttentionBackward(const AttentionArgs& args, cudaStream_t stream) {
   const Kernels kernels = ChooseKernels(args);
-  if (kernels.fused_backward) return kernels.fused_backward(args, stream);
+  if (kernels.one_pass_backward) return kernels.one_pass_backward(args, stream);
   if (const cudaError_t error = kernels.Prepare(args, stream)) return error;
   if (const cudaError_t error = kernels.query_grad(args, stream)) return error;
   if (!args.key_grad.data && !args.value_grad.data) return cudaSuccess;

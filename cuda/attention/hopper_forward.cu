@@ -7,9 +7,42 @@ namespace jax_ops::attention {
 namespace {
 
 template <typename WarpgroupMma>
-struct ForwardPass {
+struct ForwardBase {
   using Mma = WarpgroupMma;
   static constexpr Side kOwn = Side::kQueries;
+  static constexpr int kOwnArrays = 1, kResults = 1;
+  static constexpr bool kIsBackward = false;
+};
+
+constexpr int kKeys = 0, kValues = 1;
+
+template <typename Pass>
+__device__ void LoadSinks(const Work<Pass>& work, float (&sinks)[2]) {
+  sinks[0] = sinks[1] = -kInfinity<float>;
+  if (!work.p.sinks) return;
+#pragma unroll
+  for (int half = 0; half < 2; ++half)
+    sinks[half] = SinkOf(work.p, work.place, work.place.Index(half));
+}
+
+template <typename Pass>
+__device__ void FinishRows(const Work<Pass>& work, const OnlineSoftmax& softmax,
+                           const float (&sinks)[2], typename Pass::Mma::Sums& out) {
+  const Problem& p = work.p;
+  const OnlineSoftmax::Row rows[] = {softmax.Finish(0, sinks[0]), softmax.Finish(1, sinks[1])};
+  // Each row has four lanes, so two of them can take one logarithm each.
+  const int half = LaneIndex() % 2;
+  if (p.lse && work.Exists(half) && LaneIndex() % 4 < 2) {
+    p.lse[p.FirstStatistic(work.place.sequence, work.place.head) + work.place.Index(half)] =
+        (half ? rows[1] : rows[0]).Lse();
+  }
+  out.Scale({rows[0].normalizer, rows[1].normalizer});
+  work.FinishReading();
+  out.Stage(work.Own(0));
+}
+
+template <typename Mma>
+struct ForwardPass : ForwardBase<Mma> {
   // As many warpgroups as the registers allow, so that some multiply while others take the softmax.
   static constexpr int kConsumers = Mma::kPanels == 1 ? 4 : Mma::kPanels == 2 ? 3 : 2;
   // Two cannot keep the tensor cores busy that way alone, so each also takes a tile's softmax
@@ -19,24 +52,15 @@ struct ForwardPass {
                                   : Mma::kPanels == 4 ? 2
                                   : Mma::kGroups == 4 ? 5
                                                       : 4;
-  static constexpr int kOwnArrays = 1, kResults = 1;
-  static constexpr bool kIsBackward = false;
-  static constexpr int kKeys = 0, kValues = 1;
 
   __device__ static void Run(const Work<ForwardPass>& work) {
     using Tile = typename Work<ForwardPass>::Tile;
-    const Problem& p = work.p;
     typename Mma::Sums out;
     OnlineSoftmax softmax;
     softmax.Reset();
     // Loaded early to hide the latency, except where windows are long and registers scarce.
     float sinks[2];
-    const auto load_sinks = [&] {
-#pragma unroll
-      for (int half = 0; half < 2; ++half)
-        sinks[half] = SinkOf(p, work.place, work.place.Index(half));
-    };
-    if (Mma::kGroups == 4) load_sinks();
+    if (Mma::kGroups == 4) LoadSinks(work, sinks);
     Scores s[Mma::kGroups];
     float shrink[2];
     bool shrinks;
@@ -88,17 +112,92 @@ struct ForwardPass {
       if (kOverlaps) break;
     }
 
-    if (Mma::kGroups > 4) load_sinks();
-    const OnlineSoftmax::Row rows[] = {softmax.Finish(0, sinks[0]), softmax.Finish(1, sinks[1])};
-    // Each row has four lanes, so two of them can take one logarithm each.
-    const int half = LaneIndex() % 2;
-    if (p.lse && work.Exists(half) && LaneIndex() % 4 < 2) {
-      p.lse[p.FirstStatistic(work.place.sequence, work.place.head) + work.place.Index(half)] =
-          (half ? rows[1] : rows[0]).Lse();
+    if (Mma::kGroups > 4) LoadSinks(work, sinks);
+    FinishRows(work, softmax, sinks, out);
+  }
+};
+
+// For rows that meet at most two and a half tiles of keys, as when a group of heads shares a window
+// of 128. All their scores fit in registers, so they take one batch of products and one softmax.
+template <typename Mma>
+struct NarrowForwardPass : ForwardBase<Mma> {
+  static constexpr int kConsumers = 4, kBuffers = 8;
+  static constexpr int kHalfTile = kTileRows / 2, kMostStreamed = 5 * kHalfTile;
+
+  __device__ static void Run(const Work<NarrowForwardPass>& work) {
+    using Tile = typename Work<NarrowForwardPass>::Tile;
+    const Logits& logits = work.params.logits;
+    OnlineSoftmax softmax;
+    softmax.Reset();
+    float sinks[2];
+    if (work.tiles == 0) {
+      typename Mma::Sums nothing;
+      LoadSinks(work, sinks);
+      return FinishRows(work, softmax, sinks, nothing);
     }
-    out.Scale({rows[0].normalizer, rows[1].normalizer});
-    work.FinishReading();
-    out.Stage(work.Own(0));
+
+    // With fewer than three tiles the last stands in for the others, whose keys are all hidden: a
+    // branch among the products would make the compiler serialise them.
+    Tile tiles[3] = {work.FirstTile()};
+#pragma unroll
+    for (int t = 1; t < 3; ++t) {
+      tiles[t] = work.After(tiles[t - 1]);
+      if (t >= work.tiles) tiles[t].load = tiles[t - 1].load, tiles[t].slot = tiles[t - 1].slot;
+    }
+    const auto await = [&](int array) {
+#pragma unroll
+      for (const Tile& tile : tiles) work.Await(tile, array);
+    };
+    const auto free = [&](int array) {
+#pragma unroll
+      for (int t = 0; t < 3; ++t) {
+        if (t < work.tiles) work.Free(tiles[t], array);
+      }
+    };
+    // Of one outer tile, only the half beside the middle tile is seen.
+    const bool starts_late = Uniform(work.FirstMet()) >= tiles[0].first + kHalfTile;
+    const Tile middle = tiles[1], outer = starts_late ? tiles[2] : tiles[0],
+               halved = starts_late ? tiles[0] : tiles[2];
+    const int half_group = starts_late ? 2 : 0, half_bytes = half_group * 16 * 128;
+
+    Scores middle_scores[4], outer_scores[4], half_scores[2];
+    const auto for_each_part = [&](auto visit) {
+      visit(middle, 0, middle_scores), visit(outer, 0, outer_scores);
+      visit(halved, half_group, half_scores);
+    };
+    await(kKeys);
+    ptx::BeginProducts();
+    for_each_part([&](const Tile& tile, int group, auto& s) {
+      Mma::StartRowProducts(s, work.Own(0), work.Address(tile, kKeys) + group * 16 * 128);
+    });
+    ptx::CommitProducts();
+    ptx::WaitForProducts();
+
+    float largest[2] = {-kInfinity<float>, -kInfinity<float>}, shrink[2];
+    for_each_part([&](const Tile&, int, auto& s) { ptx::Pin(s); });
+    if (logits.transformed)
+      for_each_part([&](const Tile&, int, auto& s) { logits.Transform<false>(s); });
+    for_each_part([&](const Tile& tile, int group, auto& s) { work.HideGroups(tile, group, s); });
+    free(kKeys);
+    for_each_part([&](const Tile&, int, auto& s) { softmax.Widen(largest, s); });
+    softmax.Move(largest, logits, 0, shrink);
+    for_each_part([&](const Tile&, int, auto& s) { softmax.Weigh(s, logits); });
+    const typename Mma::Weights middle_weights(middle_scores), outer_weights(outer_scores);
+    const typename Mma::template WeightsOf<2> half_weights(half_scores);
+
+    typename Mma::Sums out;
+    LoadSinks(work, sinks);
+    await(kValues);
+    out.Pin();
+    ptx::BeginProducts();
+    out.StartAdd(middle_weights, work.Address(middle, kValues));
+    out.StartAdd(outer_weights, work.Address(outer, kValues));
+    out.StartAdd(half_weights, work.Address(halved, kValues) + half_bytes);
+    ptx::CommitProducts();
+    ptx::WaitForProducts();
+    out.Pin();
+    free(kValues);
+    FinishRows(work, softmax, sinks, out);
   }
 };
 
@@ -106,16 +205,20 @@ struct ForwardPass {
 
 cudaError_t LaunchHopperForward(const AttentionArgs& args, cudaStream_t stream) {
   return DispatchPanels(args, [&]<typename T, int kPanels>() {
-    const auto launch = [&]<int kGroups>() {
-      return LaunchPipeline<ForwardPass<WarpgroupMma<T, kPanels, kGroups>>>(
-          args, {args.query}, {args.key, args.value}, {args.out}, stream);
+    const auto launch = [&]<typename Pass>() {
+      return LaunchPipeline<Pass>(args, {args.query}, {args.key, args.value}, {args.out}, stream);
     };
+    if constexpr (kPanels == 1) {
+      using Narrow = NarrowForwardPass<WarpgroupMma<T, 1>>;
+      if (KeyReach(args, Narrow::kHalfTile) <= Narrow::kMostStreamed)
+        return launch.template operator()<Narrow>();
+    }
     // Tiles of 128 keys run faster, but waste more at the window's edges.
     if constexpr (kPanels == 2) {
       if (std::min<int64_t>(args.left + args.right, args.keys) >= 1000)
-        return launch.template operator()<8>();
+        return launch.template operator()<ForwardPass<WarpgroupMma<T, kPanels, 8>>>();
     }
-    return launch.template operator()<4>();
+    return launch.template operator()<ForwardPass<WarpgroupMma<T, kPanels>>>();
   });
 }
 

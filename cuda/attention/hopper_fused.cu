@@ -150,7 +150,8 @@ class Block {
   __device__ void Compute(int warp) const {
     const int group = warp / 4;
     const Place place{job_.sequence, job_.head, 0, FirstKey(group) + warp % 4 * 16};
-    Mask<Side::kKeys> mask(p_, Band<Side::kKeys>(p_, job_.sequence), place, [](int) { return 0; });
+    Mask<Side::kKeys> mask(p_, Band<Side::kKeys>(p_, job_.sequence), place, /*has_ids=*/false,
+                           [](int) { return 0; });
     mask.HideMissing(p_, place);
     const auto own = [&](int array) { return ptx::ToShared(m_.own[group][array]); };
     typename Mma::Sums key_grad, value_grad;

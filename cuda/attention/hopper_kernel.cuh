@@ -34,8 +34,10 @@ class Work {
         pipeline_(pipeline),
         buffer_(buffer),
         warp_(warp),
+        first_met_(Band<kOwn>(job.lower, job.upper).Of(p, job.first).begin),
+        is_mixed_(pipeline.IsMixed(buffer)),
         first_tile_{Uniform(job.first_load), 0, Uniform(job.first_streamed)},
-        mask_(p, Band<kOwn>(job.lower, job.upper), place, [&](int index) {
+        mask_(p, Band<kOwn>(job.lower, job.upper), place, ReadsIds(), [&](int index) {
           return OwnScalar<int32_t>(params.own_scalars.ids, max(index - job.first, 0));
         }) {
     first_tile_.slot = params.slots.DivMod(first_tile_.load).remainder;
@@ -57,6 +59,7 @@ class Work {
     return reinterpret_cast<const T*>(pipeline_.OwnScalars(buffer_) + offset)[row];
   }
 
+  __device__ int FirstMet() const { return first_met_; }
   __device__ Tile FirstTile() const { return first_tile_; }
   __device__ Tile After(const Tile& tile) const {
     return {tile.load + 2, SlotOf(tile, 2), tile.first + params.schedule.streamed_rows.value()};
@@ -70,7 +73,7 @@ class Work {
     return Address(tile, array);
   }
   __device__ void Free(const Tile& tile, int array) const {
-    pipeline_.FreeSlot(SlotOf(tile, array), array);
+    pipeline_.FreeSlot(SlotOf(tile, array), array, ReadsIds());
   }
 
   // The statistic at `offset`, for the streamed row of score [g][j][i].
@@ -79,25 +82,27 @@ class Work {
   }
 
   __device__ void Hide(const Tile& tile, Scores (&s)[Mma::kGroups]) const {
-    const auto ids = [&] {
-      return reinterpret_cast<const int32_t*>(pipeline_.StreamedScalars(tile.load) +
-                                              params.streamed_scalars.ids);
-    };
-    bool mixed = false;
-    if (p.query_ids) {
-#pragma unroll
-      for (int i = 0; i < 16 * Mma::kGroups; i += 2 * kWarpSize) {
-        const auto pair = Vector<int32_t, 2>::Load(ids() + i + 2 * LaneIndex());
-        mixed |= mask_.IsMixed(pair.words[0], pair.words[1]);
-      }
-    }
-    mask_.Apply(s, tile.first, mixed, [&](int g) { return ids() + 16 * g; });
+    mask_.ApplyToTile(s, tile.first, ReadsIds(), [&] { return Ids(tile); });
+  }
+  // For the tile's groups from `first` on, in a pass that is told which windows need their ids.
+  template <int kCount>
+  __device__ void HideGroups(const Tile& tile, int first, Scores (&s)[kCount]) const {
+    mask_.Apply(s, tile.first + 16 * first, ReadsIds(),
+                [&](int g) { return Ids(tile) + 16 * (first + g); });
   }
 
   // Goes between the last product and the staging of results over the own tiles.
   __device__ void FinishReading() const { ptx::SyncThreads(warp_ / 4, kWarpgroupSize); }
 
  private:
+  __device__ bool ReadsIds() const {
+    return Pipeline<Pass>::kIsNarrow ? is_mixed_ : p.query_ids != nullptr;
+  }
+  __device__ const int32_t* Ids(const Tile& tile) const {
+    return reinterpret_cast<const int32_t*>(pipeline_.StreamedScalars(tile.load) +
+                                            params.streamed_scalars.ids);
+  }
+
   __device__ int SlotOf(const Tile& tile, int array) const {
     const int slot = tile.slot + array, slots = params.slots.value();
     return array == 0 || slot < slots ? slot : slot - slots;
@@ -105,6 +110,8 @@ class Work {
 
   const Pipeline<Pass>& pipeline_;
   int buffer_, warp_;
+  int first_met_;
+  bool is_mixed_;
   Tile first_tile_;
   Mask<kOwn> mask_;
 };
@@ -119,9 +126,10 @@ __global__ void __launch_bounds__((Pass::kConsumers + 1) * kWarpgroupSize, 1)
   const int warp = Uniform(WarpIndex());
   if (warp < 4) {
     ptx::ShrinkRegisters<kConsumers == 2 ? 40 : 32>();
-    if (warp == 0) pipeline.LoadStream();
-    if (warp == 1) pipeline.LoadOwnTiles();
-    if (warp == 2) pipeline.StoreResults();
+    if (warp == 0) return pipeline.LoadStream();
+    if (warp == 1) return pipeline.LoadOwnTiles();
+    if (warp == 2) return pipeline.StoreResults();
+    pipeline.LoadOwnScalars();
   } else {
     ptx::GrowRegisters<kConsumers == 2 ? 232 : kConsumers == 3 ? 160 : 112>();
     RingPlace buffer{warp / 4 - 1};

@@ -1,8 +1,9 @@
-// The shared memory of a Hopper kernel, and the three warps that move data through it.
+// The shared memory of a Hopper kernel, and the four warps that move data through it.
 //
 // Own tiles go to the computing warpgroups in turn, through a pool of buffers: one warp loads them,
-// and another stores the results that are staged over them. A third warp streams the other side's
-// two arrays through a ring, and frees a slot when every own tile that meets it has done so.
+// one their ids and statistics, and one stores the results that are staged over them. The fourth
+// streams the other side's two arrays through a ring, and frees a slot when every own tile that
+// meets it has done so.
 #pragma once
 
 #include "attention/hopper_schedule.cuh"
@@ -49,9 +50,12 @@ struct PipelineControl {
   ptx::Barrier slot_filled[2 * kMaxSlots], slot_freed[kMaxSlots];
   ptx::Barrier job_ready[2 * kMaxBuffers], job_staged[kMaxBuffers], buffer_freed[kMaxBuffers];
   int loads_started;
+  bool is_mixed[kMaxBuffers];  // A job's window holds padding, or more than one document.
 };
 
-// A Pass has Mma, kOwn, kConsumers, kBuffers, kIsBackward, kOwnArrays and kResults.
+// A Pass has Mma, kOwn, kConsumers, kBuffers, kIsBackward, kOwnArrays and kResults. A narrow one
+// also has kMostStreamed, the most keys that a tile meets, and is told which jobs need their ids
+// compared.
 template <typename Pass>
 class Pipeline {
  public:
@@ -62,6 +66,8 @@ class Pipeline {
   static constexpr int kArrayWithScalars = Pass::kIsBackward;
   template <Side kSide>
   static constexpr bool kHasStatistics = kSide == Side::kQueries && Pass::kIsBackward;
+  static constexpr bool kIsNarrow = requires { Pass::kMostStreamed; };
+  using OwnRuns = Runs<kOwn, kIsNarrow>;
 
   const PipelineParams& params;
   const Problem& p;
@@ -88,10 +94,14 @@ class Pipeline {
     control().job_ready[job % (2 * kMaxBuffers)].Wait(job / (2 * kMaxBuffers));
   }
 
+  __device__ bool IsMixed(int buffer) const {
+    return kIsNarrow && p.query_ids && Uniform(control().is_mixed[buffer]);
+  }
+
   // The whole warp calls this. Lanes that have read a tile's scalars each arrive for themselves:
   // racecheck does not follow an order that passes through one lane.
-  __device__ void FreeSlot(int slot, int array) const {
-    const bool by_lanes = array == kArrayWithScalars && HasScalars<kStreamed>();
+  __device__ void FreeSlot(int slot, int array, bool reads_ids) const {
+    const bool by_lanes = array == kArrayWithScalars && (kHasStatistics<kStreamed> || reads_ids);
     __syncwarp();
     if (by_lanes || LaneIndex() == 0) control().slot_freed[slot].Arrive(by_lanes ? 1 : kWarpSize);
   }
@@ -104,7 +114,7 @@ class Pipeline {
       c.slot_filled[i].Init(i % 2 == kArrayWithScalars && HasScalars<kStreamed>() ? 1 + kWarpSize
                                                                                   : 1);
     if (i < kMaxSlots) c.slot_freed[i].Init(kFreeingArrivals);
-    if (i < 2 * kMaxBuffers) c.job_ready[i].Init(HasScalars<kOwn>() ? 1 + kWarpSize : 1);
+    if (i < 2 * kMaxBuffers) c.job_ready[i].Init(JobArrivals());
     if (i < kMaxBuffers) c.job_staged[i].Init(kWarpgroupSize), c.buffer_freed[i].Init(1);
     if (i == 0) c.loads_started = 0;
     if (i >= kWarpSize && i < kWarpSize + 2) ptx::PrefetchMap(params.streamed + i % 2);
@@ -119,12 +129,12 @@ class Pipeline {
     __syncthreads();  // The barriers and the zeros exist.
   }
 
-  // A whole warp runs each of the next three.
+  // A whole warp runs each of the next four.
   __device__ void LoadStream() const {
     const int rows = params.schedule.streamed_rows.value();
     RingPlace slot;
     unsigned load = 0;
-    for (Runs<kOwn> run(p, params.schedule); run.Next();) {
+    for (OwnRuns run(p, params.schedule); run.Next();) {
       const Range stream = run.Stream();
       for (int tile = stream.begin; tile < stream.end; ++tile) {
         const int visitors = run.CountVisitors(tile);
@@ -156,18 +166,11 @@ class Pipeline {
     const int rows = params.schedule.own_rows.value();
     RingPlace buffer;
     unsigned job = 0, run_load = 0;
-    const auto take_buffer = [&]() -> ptx::Barrier& {
-      if (buffer.lap > 0) control().buffer_freed[buffer.index].Wait(buffer.lap - 1);
-      __syncwarp();  // Every lane has seen that phase end before the next one can.
-      return control().job_ready[job++ % (2 * kMaxBuffers)];
-    };
-    for (Runs<kOwn> run(p, params.schedule); run.Next();) {
+    for (OwnRuns run(p, params.schedule); run.Next();) {
       const Range stream = run.Stream();
       for (int i = 0; i < run.tiles; ++i, buffer.Advance(Pass::kBuffers)) {
         const int first = (run.first_tile + i) * rows;
-        ptx::Barrier& ready = take_buffer();
-        if (HasScalars<kOwn>())
-          CopyScalars<kOwn>(run, first, rows, OwnScalars(buffer.index), ready);
+        ptx::Barrier& ready = TakeBuffer(buffer, job++);
         if (ptx::IsLeader()) {
           ready.Expect(Pass::kOwnArrays * Mma::kPanels * rows * 128);
 #pragma unroll 1
@@ -200,9 +203,31 @@ class Pipeline {
       run_load += 2 * (stream.end - stream.begin);
     }
     for (int i = 0; i < Pass::kConsumers; ++i, buffer.Advance(Pass::kBuffers)) {
-      ptx::Barrier& ready = take_buffer();
-      if (HasScalars<kOwn>()) ready.Arrive();
-      if (LaneIndex() == 0) control().jobs[buffer.index].tiles = -1, ready.Arrive();
+      ptx::Barrier& ready = TakeBuffer(buffer, job++);
+      if (LaneIndex() > 0) continue;
+      control().jobs[buffer.index].tiles = -1;
+      ready.Arrive(JobArrivals());
+    }
+  }
+
+  __device__ void LoadOwnScalars() const {
+    if (!HasScalars<kOwn>()) return;
+    const int rows = params.schedule.own_rows.value();
+    RingPlace buffer;
+    unsigned job = 0;
+    for (OwnRuns run(p, params.schedule); run.Next();) {
+      for (int i = 0; i < run.tiles; ++i, buffer.Advance(Pass::kBuffers)) {
+        const int first = (run.first_tile + i) * rows;
+        bool is_needed = true;
+        if constexpr (kIsNarrow)
+          is_needed = !IsInOneDocument<Pass::kMostStreamed>(p, run.sequence, run.band, first, rows);
+        ptx::Barrier& ready = TakeBuffer(buffer, job++);
+        if (is_needed) CopyScalars<kOwn>(run, first, rows, OwnScalars(buffer.index), ready);
+        if (kIsNarrow && LaneIndex() == 0) {
+          control().is_mixed[buffer.index] = is_needed;
+          ready.Arrive(is_needed ? 1 : 1 + kWarpSize);
+        }
+      }
     }
     ptx::CommitCopies();
     ptx::WaitForCopies();
@@ -231,6 +256,15 @@ class Pipeline {
   // One for each thread of each visitor, and the rest from the loading warp.
   static constexpr int kFreeingArrivals = kWarpgroupSize * kMaxRunTiles + 1;
 
+  __device__ int JobArrivals() const { return HasScalars<kOwn>() ? 1 + kWarpSize + kIsNarrow : 1; }
+
+  // Waits until the buffer is free, and returns the barrier of the job that takes it.
+  __device__ ptx::Barrier& TakeBuffer(const RingPlace& buffer, unsigned job) const {
+    if (buffer.lap > 0) control().buffer_freed[buffer.index].Wait(buffer.lap - 1);
+    __syncwarp();  // Every lane has seen that phase end before the next one can.
+    return control().job_ready[job % (2 * kMaxBuffers)];
+  }
+
   __device__ char* ScalarsAt(const ScalarLayout& layout, int index) const {
     return memory_ + layout.first + index * layout.stride;
   }
@@ -241,7 +275,7 @@ class Pipeline {
   }
 
   template <Side kSide>
-  __device__ void CopyScalars(const Runs<kOwn>& run, int first, int rows, char* scalars,
+  __device__ void CopyScalars(const OwnRuns& run, int first, int rows, char* scalars,
                               ptx::Barrier& filled) const {
     const int ids = (kSide == kOwn ? params.own_scalars : params.streamed_scalars).ids;
 #pragma unroll 1

@@ -57,7 +57,8 @@ struct Schedule {
 };
 
 // The block's runs. A whole warp walks them, and lane i describes a run's own tile i.
-template <Side kOwn>
+// kOnlyTeams leaves out the code for the other kind of schedule.
+template <Side kOwn, bool kOnlyTeams>
 class Runs {
  public:
   int sequence, head, first_tile, tiles;
@@ -65,7 +66,7 @@ class Runs {
   Range window;  // The lane's own tile's streamed tiles. Neither end ever falls from lane to lane.
 
   __device__ Runs(const Problem& p, const Schedule& schedule) : p_(p), schedule_(schedule) {
-    if (!schedule.teams) return;
+    if (!HasTeams()) return;
     const auto [team, team_head] = schedule.heads.DivMod(blockIdx.x);
     const int all = p.batch * schedule.own_tiles.value();
     const int share = all / schedule.teams, extra = all % schedule.teams;
@@ -75,11 +76,11 @@ class Runs {
 
   // Moves to the next run, or returns false.
   __device__ bool Next() {
-    if (!(schedule_.teams ? NextOfTeam() : NextInTurn())) return false;
+    if (!(HasTeams() ? NextOfTeam() : NextInTurn())) return false;
     const int rows = schedule_.own_rows.value();
     band = Band<kOwn>(p_, sequence);
     Range met = band.Union(p_, (first_tile + min(LaneIndex(), tiles - 1)) * rows, rows);
-    if (p_.id_bounds && !schedule_.teams) {
+    if (p_.id_bounds && !HasTeams()) {
       const Range kept = TrimToDocuments<kOwn>(
           p_, sequence, {first_tile * rows, (first_tile + tiles) * rows}, UnionOfLanes(met));
       met = {min(max(met.begin, kept.begin), kept.end), min(max(met.end, kept.begin), kept.end)};
@@ -103,6 +104,8 @@ class Runs {
   }
 
  private:
+  __device__ bool HasTeams() const { return kOnlyTeams || schedule_.teams; }
+
   __device__ static Range UnionOfLanes(Range range) {
     return {__shfl_sync(kAllLanes, range.begin, 0),
             __shfl_sync(kAllLanes, range.end, kWarpSize - 1)};

@@ -5,6 +5,7 @@
 
 #include <array>
 #include <initializer_list>
+#include <numeric>
 
 #include "attention/window.cuh"
 #include "common/dispatch.cuh"
@@ -15,6 +16,15 @@ namespace jax_ops::attention {
 
 inline constexpr int kTileRows = 64;
 inline constexpr int kWarpgroupSize = 128;
+
+// The most keys that a tile of rows meets, counted from the multiple of `alignment` before them.
+inline int64_t KeyReach(const AttentionArgs& args, int alignment) {
+  const int tokens = kTileRows / args.group;
+  const int stride = args.query_offset.data ? 1 : std::gcd(tokens, alignment);
+  // Windows start at the multiples of `stride`, less `left`.
+  const int64_t lead = alignment - stride + RoundUp(args.left, stride) - args.left;
+  return lead + args.left + tokens + args.right;
+}
 
 // Describes boxes of `rows` rows by 64 columns. Rows and columns past the array's end load as
 // zeros, and are not stored.
@@ -83,8 +93,9 @@ struct WarpgroupMma {
   static constexpr int kOwnBytes = kPanels * kOwnPanelBytes;
   static constexpr int kStreamedBytes = kPanels * kStreamedPanelBytes;
 
-  // Starts s = own * transpose(streamed).
-  __device__ static void StartRowProducts(Scores (&s)[kGroups], ptx::SharedAddress own,
+  // Starts s = own * transpose(streamed), for a whole streamed tile or its first groups.
+  template <int kCount>
+  __device__ static void StartRowProducts(Scores (&s)[kCount], ptx::SharedAddress own,
                                           ptx::SharedAddress streamed) {
     const uint32_t a = ptx::PanelDescriptor(own, kOwnPanelBytes);
     const uint32_t b = ptx::PanelDescriptor(streamed, kStreamedPanelBytes);
@@ -110,12 +121,13 @@ struct WarpgroupMma {
   }
 
   // Scores, rounded to be the left operand of a product.
-  struct Weights {
-    uint32_t fragments[kGroups][4];
+  template <int kCount>
+  struct WeightsOf {
+    uint32_t fragments[kCount][4];
 
-    __device__ explicit Weights(const Scores (&s)[kGroups]) {
+    __device__ explicit WeightsOf(const Scores (&s)[kCount]) {
 #pragma unroll
-      for (int g = 0; g < kGroups; ++g) {
+      for (int g = 0; g < kCount; ++g) {
         PackScores<T>(s[g], fragments[g]);
         // Opaque, so that they are packed before the products begin.
 #pragma unroll
@@ -124,10 +136,11 @@ struct WarpgroupMma {
     }
 
     __device__ void Stage(ptx::SharedAddress tile) const {
-      StageGroups<kGroups>(tile,
-                           [&](int g, uint32_t (&to)[4]) { memcpy(to, fragments[g], sizeof(to)); });
+      StageGroups<kCount>(tile,
+                          [&](int g, uint32_t (&to)[4]) { memcpy(to, fragments[g], sizeof(to)); });
     }
   };
+  using Weights = WeightsOf<kGroups>;
 
   struct Sums {
     // A block is as many panels as one instruction covers.
@@ -147,10 +160,11 @@ struct WarpgroupMma {
     }
 
     // Starts to add weights * streamed.
-    __device__ void StartAdd(const Weights& weights, ptx::SharedAddress streamed) {
+    template <int kCount>
+    __device__ void StartAdd(const WeightsOf<kCount>& weights, ptx::SharedAddress streamed) {
       const uint32_t b = ptx::PanelDescriptor(streamed, kStreamedPanelBytes);
 #pragma unroll
-      for (int g = 0; g < kGroups; ++g) {
+      for (int g = 0; g < kCount; ++g) {
 #pragma unroll
         for (int panel = 0; panel < kPanels; panel += kBlockPanels) {
           ptx::MultiplyColumns<T>(blocks[panel / kBlockPanels], weights.fragments[g],

@@ -1,5 +1,5 @@
-// The least and the greatest segment id in each block of tokens, from which a kernel can tell that
-// part of a window lies in other documents without reading the ids themselves.
+// Finds the work that segment ids make needless. The least and the greatest id in each block of
+// tokens tell that part of a wide window lies in other documents, without reading all its ids.
 #pragma once
 
 #include <climits>
@@ -13,6 +13,26 @@ __device__ const IdBounds* BoundsOf(const Problem& p, int sequence) {
   const int query_blocks = CeilDiv(p.queries, kIdBlockTokens);
   return p.id_bounds + int64_t{sequence} * p.id_blocks() +
          (kSide == Side::kKeys ? query_blocks : 0);
+}
+
+// Whether `count` rows and the keys that they meet, at most kMostKeys, have one id that is not
+// padding. A whole warp calls this. It reads the ids themselves, all at once.
+template <int kMostKeys>
+__device__ bool IsInOneDocument(const Problem& p, int sequence, const Band<Side::kQueries>& band,
+                                int first, int count) {
+  const Range keys = band.Union(p, first, count);
+  const int32_t* const query_ids = p.Ids<Side::kQueries>(sequence);
+  const auto row_id = [&](int i) {
+    return query_ids[p.by_group.Divide(min(first + min(i, count - 1), p.rows() - 1))];
+  };
+  const int32_t id = row_id(LaneIndex());
+  int32_t differences = id ^ row_id(LaneIndex() + kWarpSize);
+  const int32_t* const key_ids =
+      ptx::Opaque(p.Ids<Side::kKeys>(sequence) + keys.begin + LaneIndex());
+#pragma unroll
+  for (int i = 0; i < kMostKeys; i += kWarpSize)
+    differences |= i + LaneIndex() < keys.end - keys.begin ? id ^ key_ids[i] : 0;
+  return !__any_sync(kAllLanes, (differences != 0) | (id < 0) | (id != Uniform(id)));
 }
 
 // Narrows `streamed` to the blocks that may share an id with `own`. A whole warp calls this.

@@ -2,7 +2,7 @@
 //
 // The backward is two passes. Each recomputes the probabilities and writes only rows that it owns,
 // so neither needs atomics. The first writes delta, and the queries' gradient if it is wanted; the
-// second reads delta. Wide windows on Hopper have a one-pass backward too.
+// second reads delta. On Hopper, wide windows and narrow ones each have a one-pass backward too.
 #pragma once
 
 #include "attention/api.h"
@@ -18,5 +18,8 @@ cudaError_t LaunchHopperForward(const AttentionArgs& args, cudaStream_t stream);
 cudaError_t LaunchHopperQueryGrad(const AttentionArgs& args, cudaStream_t stream);
 cudaError_t LaunchHopperKeyValueGrad(const AttentionArgs& args, cudaStream_t stream);
 cudaError_t LaunchHopperFusedBackward(const AttentionArgs& args, cudaStream_t stream);
+
+bool FitsHopperSlidingBackward(const AttentionArgs& args);
+cudaError_t LaunchHopperSlidingBackward(const AttentionArgs& args, cudaStream_t stream);
 
 }  // namespace jax_ops::attention

@@ -60,18 +60,35 @@ struct OnlineSoftmax {
     const bool moves = kExact || is_first || __any_sync(kAllLanes, MayOutgrow(s, logits));
     if (moves) {
       float largest[2] = {-kInfinity<float>, -kInfinity<float>};
-      ForEachScore<kGroups>(
-          [&](int g, int j, int i) { largest[i / 2] = fmaxf(largest[i / 2], s[g][j][i]); });
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        // Each row decides alone, so that its bits do not depend on keys that only others see.
-        const float top = LaneMax(largest[half], 4) * logits.factor;
-        const bool outgrows = top > maximum[half] + (kExact ? 0 : kSlack);
-        shrink[half] = outgrows ? Exp2(maximum[half] - top) : 1;
-        maximum[half] = outgrows ? top : maximum[half];
-        sum[half] *= shrink[half];
-      }
+      Widen(largest, s);
+      Move(largest, logits, kExact ? 0 : kSlack, shrink);
     }
+    Weigh(s, logits);
+    return moves && !is_first;
+  }
+
+  // The three parts of Update. `largest` is of this lane's scores only.
+  template <int kGroups>
+  __device__ static void Widen(float (&largest)[2], const Scores (&s)[kGroups]) {
+    ForEachScore<kGroups>(
+        [&](int g, int j, int i) { largest[i / 2] = fmaxf(largest[i / 2], s[g][j][i]); });
+  }
+
+  __device__ void Move(const float (&largest)[2], const Logits& logits, float slack,
+                       float (&shrink)[2]) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      // Each row decides alone, so that its bits do not depend on keys that only others see.
+      const float top = LaneMax(largest[half], 4) * logits.factor;
+      const bool outgrows = top > maximum[half] + slack;
+      shrink[half] = outgrows ? Exp2(maximum[half] - top) : 1;
+      maximum[half] = outgrows ? top : maximum[half];
+      sum[half] *= shrink[half];
+    }
+  }
+
+  template <int kGroups>
+  __device__ void Weigh(Scores (&s)[kGroups], const Logits& logits) {
     const auto shift = [&](int half) {
       return fmaxf(maximum[half], std::numeric_limits<float>::lowest());
     };
@@ -79,7 +96,6 @@ struct OnlineSoftmax {
       s[g][j][i] = Exp2(fmaf(s[g][j][i], logits.factor, -shift(i / 2)));
       sum[i / 2] += s[g][j][i];
     });
-    return moves && !is_first;
   }
 
   // Against a limit that is not negative, floats compare as integers, three at a time.

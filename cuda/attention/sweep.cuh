@@ -257,7 +257,7 @@ __global__ void __launch_bounds__(32 * kMostWarps<Pass>, Pass::kMinBlocks)
   for (; tiles_left > 0; --tiles_left) {
     const Place place = place_of(step);
     const bool has_rows = place.first < p.Count<kOwn>();
-    const Mask<kOwn> mask(p, step.band, place, [&](int index) {
+    const Mask<kOwn> mask(p, step.band, place, p.query_ids, [&](int index) {
       return p.Ids<kOwn>(place.sequence)[p.Locate<kOwn>(index).quotient];
     });
     const Range window = step.band.Union(p, place.first, 16);

@@ -170,22 +170,25 @@ __device__ void PackScores(const Scores& scores, uint32_t (&fragments)[4]) {
 template <Side kOwn>
 class Mask {
  public:
-  // `id_of(index)` gives an own index's segment id.
+  // With `has_ids`, `id_of(index)` gives an own index's segment id.
   template <typename IdOf>
-  __device__ Mask(const Problem& p, const Band<kOwn>& band, const Place& place, IdOf id_of)
+  __device__ Mask(const Problem& p, const Band<kOwn>& band, const Place& place, bool has_ids,
+                  IdOf id_of)
       : unmasked_(band.Intersection(p, place.first, 16)) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int index = min(place.Index(half), p.Count<kOwn>() - 1);
       const Range range = band.Of(p, index);
-      ids_[half] = p.query_ids ? id_of(index) : 0;
+      ids_[half] = has_ids ? id_of(index) : 0;
       // Opaque, or the compiler would work these out again for every group.
       begin_[half] = ptx::Opaque(range.begin - 2 * (LaneIndex() % 4));
       width_[half] = ptx::Opaque(ids_[half] < 0 ? 0 : range.end - range.begin);
     }
-    if (p.query_ids) {
+    if (has_ids) {
       const int32_t id = Uniform(ids_[0]);
-      is_own_mixed_ = __any_sync(kAllLanes, (id < 0) | (ids_[0] != id) | (ids_[1] != id));
+      is_own_mixed_ = __any_sync(kAllLanes, (ids_[0] != id) | (ids_[1] != id));
+      // Padding sees nothing, not even other padding, so its empty window applies everywhere.
+      if (__any_sync(kAllLanes, (ids_[0] | ids_[1]) < 0)) unmasked_ = {0, 0};
     }
   }
 
@@ -210,9 +213,9 @@ class Mask {
   template <int kGroups, typename IdsOf>
   __device__ void Apply(Scores (&s)[kGroups], int first, bool mixed, IdsOf ids_of) const {
     const auto is_clear = [&](int begin, int end) {
-      return !mixed && unmasked_.begin <= begin && end <= unmasked_.end;
+      return unmasked_.begin <= begin && end <= unmasked_.end;
     };
-    if (is_clear(first, first + 16 * kGroups)) return;
+    if (!mixed && is_clear(first, first + 16 * kGroups)) return;
 #pragma unroll
     for (int g = 0; g < kGroups; ++g) {
       if (kGroups > 1 && is_clear(first + 16 * g, first + 16 * g + 16)) continue;
@@ -226,6 +229,20 @@ class Mask {
       if (BitCast<int32_t>(ColumnScalar(ids_of(g), j, i)) != ids_[i / 2])
         s[g][j][i] = -kInfinity<float>;
     });
+  }
+
+  // The same for whole tiles of 64, whose ids lie side by side at `ids()`.
+  template <int kGroups, typename Ids>
+  __device__ void ApplyToTile(Scores (&s)[kGroups], int first, bool has_ids, Ids ids) const {
+    bool mixed = false;
+    if (has_ids) {
+#pragma unroll
+      for (int i = 0; i < 16 * kGroups; i += 2 * kWarpSize) {
+        const auto pair = Vector<int32_t, 2>::Load(ids() + i + 2 * LaneIndex());
+        mixed |= IsMixed(pair.words[0], pair.words[1]);
+      }
+    }
+    Apply(s, first, mixed, [&](int g) { return ids() + 16 * g; });
   }
 
  private:

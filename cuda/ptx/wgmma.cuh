@@ -1,4 +1,4 @@
-// A warpgroup's asynchronous matrix products on 16-bit types: 64 x 64 x 16, or 64 x 128 x 16.
+// A warpgroup's asynchronous matrix products on 16-bit types: 64 x n x 16, for n of 32 to 128.
 //
 // Operands in shared memory are panels: rows of 128 bytes, from a 1024-byte boundary, in the copy
 // engine's 128-byte swizzle (a row's 16-byte piece i is at place i ^ (row % 8)).
@@ -48,9 +48,10 @@ __device__ inline void Pin(ProductSums<kGroups>& sums) {
 #define JAX_OPS_SUM_32(g)                                                         \
   JAX_OPS_SUM_8(sums[g]), JAX_OPS_SUM_8(sums[g + 1]), JAX_OPS_SUM_8(sums[g + 2]), \
       JAX_OPS_SUM_8(sums[g + 3])
-#define JAX_OPS_FIRST_32                                                                       \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, " \
-  "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define JAX_OPS_FIRST_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define JAX_OPS_FIRST_32 \
+  JAX_OPS_FIRST_16       \
+      ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define JAX_OPS_NEXT_32                                                                        \
   "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, " \
   "%50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
@@ -85,6 +86,24 @@ __device__ inline void MultiplyRows(ProductSums<kGroups>& sums, uint32_t a, uint
                 "r"(b), "n"(kDescriptorHigh), "n"(int{kAccumulate}))
 }
 
+// The same for 32 rows of b.
+template <typename T, bool kAccumulate>
+__device__ inline void MultiplyRows(ProductSums<2>& sums, uint32_t a, uint32_t b) {
+#define JAX_OPS_WGMMA_32(type)                                                 \
+  asm volatile(                                                                \
+      "{\n.reg .b64 a, b;\nmov.b64 a, {%16, %18};\nmov.b64 b, {%17, %18};\n"   \
+      "wgmma.mma_async.sync.aligned.m64n32k16.f32." type " {" JAX_OPS_FIRST_16 \
+      "}, a, b, %19, 1, 1, 0, 0;\n}"                                           \
+      : JAX_OPS_SUM_8(sums[0]), JAX_OPS_SUM_8(sums[1])                         \
+      : "r"(a), "r"(b), "n"(kDescriptorHigh), "n"(int{kAccumulate}))
+  if constexpr (std::is_same_v<T, __half>) {
+    JAX_OPS_WGMMA_32("f16.f16");
+  } else {
+    JAX_OPS_WGMMA_32("bf16.bf16");
+  }
+#undef JAX_OPS_WGMMA_32
+}
+
 // sums (+)= transpose(a) * b, over the 16 rows of one panel at which each descriptor points.
 template <typename T, bool kAccumulate, int kGroups>
 __device__ inline void MultiplyTransposed(ProductSums<kGroups>& sums, uint32_t a, uint32_t b) {
@@ -106,6 +125,7 @@ __device__ inline void MultiplyColumns(ProductSums<kGroups>& sums, const uint32_
 #undef JAX_OPS_WGMMA_AS
 #undef JAX_OPS_NEXT_32
 #undef JAX_OPS_FIRST_32
+#undef JAX_OPS_FIRST_16
 #undef JAX_OPS_SUM_32
 #undef JAX_OPS_SUM_8
 #undef JAX_OPS_SUM_4
