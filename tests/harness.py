@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._binding import extension
+from jax_ops.bench._timing import kernel_times
 
 HAS_GPU = jax.default_backend() == "gpu"
 IS_HOPPER = HAS_GPU and jax.devices()[0].compute_capability == "9.0"
@@ -70,10 +71,7 @@ def kernels_for_a_gpu(function, *operands):
 
 def kernels_launched(function, *arguments):
     """The names of the GPU kernels in a call, as one string."""
-    from jax.experimental.mosaic.gpu import profiler
-
-    measure = profiler.Cupti(finalize=False).measure(jax.jit(function), aggregate=False)
-    return " ".join(name for name, _ in measure(*arguments)[1])
+    return " ".join(name for name, _ in kernel_times(jax.jit(function), *arguments)[0])
 
 
 def with_gradients(function):

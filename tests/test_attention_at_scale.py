@@ -9,14 +9,23 @@ import jax
 import numpy as np
 import pytest
 from attention_oracle import check as check_densely
-from harness import HAS_GPU, assert_same_bits, errors, kernel_results, random, with_gradients
+from harness import (
+    HAS_GPU,
+    IS_HOPPER,
+    assert_same_bits,
+    errors,
+    kernel_results,
+    kernels_launched,
+    random,
+    with_gradients,
+)
 
 import jax_ops
 
 pytestmark = pytest.mark.skipif(not HAS_GPU, reason="too large for the emulator")
 
 
-def check(batch, tokens, heads, kv_heads, size, **options):
+def check(batch, tokens, heads, kv_heads, size, kernel=None, **options):
     q, cotangent = (random(seed, (batch, tokens, heads, size), "bfloat16") for seed in (0, 1))
     operands = [q, *(random(seed, (batch, tokens, kv_heads, size), "bfloat16") for seed in (2, 3))]
 
@@ -25,6 +34,8 @@ def check(batch, tokens, heads, kv_heads, size, **options):
             functools.partial(jax_ops.sliding_window_attention, **options, **rest)
         )
 
+    if kernel and IS_HOPPER:
+        assert kernel in kernels_launched(function(implementation="cuda"), operands, cotangent)
     plain = jax.jit(function(implementation="xla", precision="highest"))
     expected = jax.device_get(plain([x.astype(np.float32) for x in operands], cotangent))
     yardsticks = plain(operands, cotangent)
@@ -96,26 +107,34 @@ def test_one_pass_backward_without_the_values_gradient():
     assert_same_bits(jax.grad(loss, (0, 1))(*operands), jax.grad(loss, (0, 1, 2))(*operands)[:2])
 
 
-# At head sizes up to 64, Hopper takes these windows' backward in one sweep.
-NARROW = {
-    "two-sided": {"heads": 12, "kv_heads": 12, "window": (64, 64)},
-    "ahead": {"heads": 5, "kv_heads": 5, "window": (0, 128)},
-    "two-keys": {"heads": 6, "kv_heads": 3, "window": (1, 0)},
-    "group-of-7": {"heads": 14, "kv_heads": 2, "window": (100, 20)},
-    "group-of-64": {"heads": 64, "kv_heads": 1, "window": (128, 0)},
-    "more-heads-than-blocks": {"batch": 1, "tokens": 300, "heads": 150, "kv_heads": 150},
-    "documents": {
-        "heads": 16,
-        "kv_heads": 2,
-        "window": (127, 0),
-        "segment_ids": np.where(np.arange(1345) % 450 < 440, np.arange(1345) // 300, -1),
-    },
+DOCUMENTS = np.where(np.arange(1345) % 450 < 440, np.arange(1345) // 300, -1)
+# Batch, tokens, heads, key heads and head size; and the options.
+ONE_SWEEP = {
+    "two-sided-64": ((3, 1345, 12, 12, 64), {"window": (64, 64)}),
+    "two-sided-128": ((3, 1345, 12, 12, 128), {"window": (64, 64)}),
+    "ahead": ((3, 1345, 5, 5, 96), {"window": (0, 128)}),
+    "two-keys": ((3, 1345, 6, 3, 128), {"window": (1, 0)}),
+    "group-of-4": ((4, 1345, 16, 4, 128), {"window": (64, 0)}),
+    "group-of-7": ((4, 1345, 28, 4, 40), {"window": (100, 20)}),
+    "group-of-64": ((14, 1345, 64, 1, 8), {"window": (128, 0)}),
+    "more-heads-than-blocks": ((1, 300, 150, 150, 64), {}),
+    "keys-retire-a-step-apart": ((90, 161, 33, 1, 16), {"window": (32, 1)}),
+    "documents-64": ((4, 1345, 32, 4, 64), {"window": (127, 0), "segment_ids": DOCUMENTS}),
+    "documents-128": ((3, 1345, 4, 4, 128), {"segment_ids": DOCUMENTS}),
 }
 
 
-@pytest.mark.parametrize("name", NARROW)
+@pytest.mark.parametrize("name", ONE_SWEEP)
 def test_one_sweep_backward(name):
-    check(**{"batch": 3, "tokens": 1345, "size": 64} | NARROW[name])
+    sizes, options = ONE_SWEEP[name]
+    check(*sizes, kernel="Sliding", **options)
+
+
+@pytest.mark.parametrize("size", [64, 128])
+def test_one_sweep_backward_with_every_option(size):
+    options = {"sinks": True, "return_residual": True, "logits_soft_cap": 3.0, "dtype": "float16"}
+    ids = DOCUMENTS[None, :700]
+    check_densely(700, heads=(2, 2), size=size, value_size=24, segment_ids=ids, **options)
 
 
 @pytest.mark.parametrize("wanted", [(1,), (2,), (0, 2), (1, 2)], ids=str)

@@ -18,8 +18,8 @@ pytestmark = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 bind = functools.partial
 
 
-def attention(size, kernel, queries=300, keys=300, **options):
-    shapes = [(2, queries, 3, size), *[(2, keys, 1, size)] * 2]
+def attention(size, kernel, queries=300, keys=300, heads=3, **options):
+    shapes = [(2, queries, heads, size), *[(2, keys, 1, size)] * 2]
     return bind(jax_ops.sliding_window_attention, **options), shapes, kernel
 
 
@@ -42,9 +42,10 @@ def ensemble(lengths, kernel):
 # The function, its operands' shapes, and a kernel that it must launch on Hopper.
 CASES = {
     "attention-64": attention(64, "Pipeline", window=(200, 30)),
-    "attention-one-sweep": attention(
-        64, "Sliding", window=(90, 9), segment_ids=np.arange(300) // 200
+    "attention-one-sweep-64": attention(
+        64, "Sliding", heads=2, window=(64, 9), segment_ids=np.arange(300) // 200
     ),
+    "attention-one-sweep-128": attention(128, "Sliding", heads=1),
     "attention-128": attention(128, "Pipeline", window=(200, 30), segment_ids=np.arange(300) // 70),
     "attention-256": attention(256, "Pipeline", window=(None, 0), segment_ids=np.arange(300) // 70),
     "attention-one-pass-64": attention(64, "Fused", 200, 1100, window=(None, 0), query_offset=850),

@@ -100,10 +100,8 @@ class Block {
     m_.own_filled.ArriveAndExpect(sizeof(m_.own));
 #pragma unroll 1
     for (int i = 0; i < 4; ++i) {
-      ForEachPanel<Mma, Side::kKeys>(p_, job_, FirstKey(i / 2), [&](int panel, const auto& corner) {
-        ptx::LoadBox(ptx::ToShared(m_.own[i / 2][i % 2]) + panel * Mma::kOwnPanelBytes,
-                     params_.own + i % 2, corner, m_.own_filled);
-      });
+      LoadTile<Mma, Side::kKeys>(p_, job_, FirstKey(i / 2), params_.own[i % 2],
+                                 ptx::ToShared(m_.own[i / 2][i % 2]), m_.own_filled);
     }
     const int rows = params_.tiles.rows;
     RingPlace stage;
@@ -211,9 +209,7 @@ class Block {
 #pragma unroll
     for (int array = 0; array < 2; ++array) {
       if (!params_.stores[array]) continue;
-      ForEachPanel<Mma, Side::kKeys>(p_, job_, FirstKey(group), [&](int panel, const auto& corner) {
-        ptx::StoreBox(own(array) + panel * Mma::kOwnPanelBytes, params_.results + array, corner);
-      });
+      StoreTile<Mma, Side::kKeys>(p_, job_, FirstKey(group), params_.results[array], own(array));
     }
     ptx::WaitForBoxReads();
   }

@@ -176,9 +176,7 @@ class Pipeline {
 #pragma unroll 1
           for (int array = 0; array < Pass::kOwnArrays; ++array) {
             const auto tile = ptx::ToShared(Buffer(buffer.index)) + array * Mma::kOwnBytes;
-            ForEachPanel<Mma, kOwn>(p, run, first, [&](int panel, const auto& corner) {
-              ptx::LoadBox(tile + panel * Mma::kOwnPanelBytes, &params.own[array], corner, ready);
-            });
+            LoadTile<Mma, kOwn>(p, run, first, params.own[array], tile, ready);
           }
         }
         const Range window = run.WindowOf(i);
@@ -243,9 +241,7 @@ class Pipeline {
       for (int array = 0; array < Pass::kResults; ++array) {
         if (!params.stores[array]) continue;
         const auto tile = ptx::ToShared(Buffer(buffer.index)) + array * Mma::kOwnBytes;
-        ForEachPanel<Mma, kOwn>(p, job, job.first, [&](int panel, const auto& corner) {
-          ptx::StoreBox(tile + panel * Mma::kOwnPanelBytes, &params.results[array], corner);
-        });
+        StoreTile<Mma, kOwn>(p, job, job.first, params.results[array], tile);
       }
       ptx::WaitForBoxReads();
       control().buffer_freed[buffer.index].Arrive();

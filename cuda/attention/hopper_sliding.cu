@@ -1,8 +1,11 @@
 // The backward for narrow windows on Hopper: one sweep, which reads and writes each array once.
 //
-// A step takes one tile of query rows (hopper_sliding_steps.cuh). Each of the three key tiles that
-// it meets has a warpgroup, which holds that tile's dK and dV until the window has slid past. The
-// one with the oldest keys also makes the rows' dQ, from the gradients of all three tiles' scores.
+// A step takes one tile of query rows (hopper_sliding_steps.cuh). Each key tile that it meets has
+// an owner, a warpgroup that holds the tile's dK and dV until the window has slid past. One of the
+// owners also makes the rows' dQ, from the gradients of all the tiles' scores.
+//
+// At head size 128 the registers hold only two key tiles. The owner of the oldest finishes it and
+// takes the newest within the same step, while the other makes dQ.
 
 #include "attention/hopper_sliding_steps.cuh"
 #include "attention/kernels.h"
@@ -12,10 +15,11 @@
 namespace jax_ops::attention {
 namespace {
 
-constexpr int kStages = 4, kKeySlots = 5;
-constexpr int kComputingThreads = kLiveKeyTiles * kWarpgroupSize;
-constexpr int kTileBytes = kTileRows * 128;
 constexpr int kKey = 0, kValue = 1, kQuery = 0, kOutGrad = 1, kOut = 2;
+
+__host__ __device__ constexpr int CountOwners(int panels) {
+  return panels == 1 ? kLiveKeyTiles : 2;
+}
 
 struct Params {
   CUtensorMap rows[3], keys[2], query_grad, key_grads[2];
@@ -32,37 +36,56 @@ struct RowScalars {
 // A step passes its barriers in this order.
 struct StageControl {
   Step step;
-  ptx::Barrier filled, summarised, scored, computed, freed;
+  ptx::Barrier filled, keys_filled, summarised, scored[kLiveKeyTiles], computed, freed;
 };
 
+// And a key tile these, when it retires.
+struct SlotControl {
+  ptx::Barrier read, staged, freed;
+};
+
+// Steps and key tiles are numbered through all of a block's runs, and take their places in turn.
+template <typename Mma>
 struct Memory {
+  static constexpr int kOwners = CountOwners(Mma::kPanels);
+  static constexpr int kStages = Mma::kPanels == 1 ? 4 : 2, kSlots = Mma::kPanels == 1 ? 5 : 3;
+  static constexpr int kScoredSteps = Mma::kPanels == 1 ? 2 : 1;
+
   // The tile of `out` makes way for the RowScalars, and those for dQ.
-  char rows[kStages][3][kTileBytes];
-  char keys[kKeySlots][2][kTileBytes];             // dK and dV are staged over them.
-  char score_grads[2][kLiveKeyTiles][kTileBytes];  // By the step's parity, then the keys' age.
+  char rows[kStages][3][Mma::kOwnBytes];
+  char keys[kSlots][2][Mma::kOwnBytes];  // dK and dV are staged over them.
+  char score_grads[kScoredSteps][kLiveKeyTiles][Mma::kOwnPanelBytes];
   StageControl stages[kStages];
-  ptx::Barrier keys_staged[kKeySlots], keys_freed[kKeySlots];
+  SlotControl slots[kSlots];
 
   __device__ ptx::SharedAddress Rows(unsigned step, int array) const {
     return ptx::ToShared(rows[step % kStages][array]);
   }
-  __device__ ptx::SharedAddress Keys(int slot, int array) const {
-    return ptx::ToShared(keys[slot][array]);
+  __device__ ptx::SharedAddress Keys(unsigned tile, int array) const {
+    return ptx::ToShared(keys[tile % kSlots][array]);
+  }
+  __device__ ptx::SharedAddress ScoreGrads(unsigned step, int age) const {
+    return ptx::ToShared(score_grads[step % kScoredSteps][age]);
   }
   __device__ RowScalars& Scalars(unsigned step) {
     return *reinterpret_cast<RowScalars*>(rows[step % kStages][kOut]);
   }
   __device__ StageControl& Stage(unsigned step) { return stages[step % kStages]; }
+  __device__ SlotControl& Slot(unsigned tile) { return slots[tile % kSlots]; }
 
   // The whole block runs this.
   __device__ void Init(const Params& params) {
     const int i = threadIdx.x;
     if (i < kStages) {
       StageControl& stage = stages[i];
-      stage.filled.Init(1), stage.summarised.Init(kTileRows), stage.freed.Init(1);
-      stage.scored.Init(kComputingThreads), stage.computed.Init(kComputingThreads);
+      stage.filled.Init(1), stage.keys_filled.Init(1), stage.summarised.Init(kTileRows);
+      for (ptx::Barrier& scored : stage.scored) scored.Init(kWarpgroupSize);
+      stage.computed.Init(kOwners * kWarpgroupSize), stage.freed.Init(1);
     }
-    if (i < kKeySlots) keys_staged[i].Init(kWarpgroupSize), keys_freed[i].Init(1);
+    if (i < kSlots) {
+      slots[i].read.Init(2 * kWarpgroupSize);  // By its owner, and for dQ.
+      slots[i].staged.Init(kWarpgroupSize), slots[i].freed.Init(1);
+    }
     // No copy writes the unused rows of a tile, and as zeros they add nothing.
     if (params.plan.rows < kTileRows) {
       for (int byte = 16 * i; byte < sizeof(rows); byte += 16 * blockDim.x)
@@ -73,38 +96,37 @@ struct Memory {
   }
 };
 
-__device__ int SlotAfter(int slot, int count) {
-  return slot + count < kKeySlots ? slot + count : slot + count - kKeySlots;
-}
-
 // One lane runs this.
-__device__ void Load(const Params& params, Memory& m) {
-  unsigned index = 0;
-  RingPlace slot;
+template <typename Mma>
+__device__ void Load(const Params& params, Memory<Mma>& m) {
+  constexpr int kStages = Memory<Mma>::kStages, kSlots = Memory<Mma>::kSlots;
+  const Problem& p = params.problem;
+  unsigned index = 0, tile = 0;
   int held = 0;  // Key tiles that the last step passed on.
   const auto take_stage = [&]() -> StageControl& {
     if (index >= kStages) m.Stage(index).freed.Wait(index / kStages - 1);
     return m.Stage(index);
   };
-  params.plan.ForEachStep(params.problem, [&](const Step& step) {
+  params.plan.ForEachStep(p, [&](const Step& step) {
     StageControl& stage = take_stage();
     stage.step = step;
-    stage.filled.ArriveAndExpect(3 * params.plan.rows * 128 +
-                                 2 * (step.key_tiles - held) * kTileBytes);
-    const int token = params.problem.by_group.Divide(step.first_row);
+    stage.filled.ArriveAndExpect(3 * Mma::kPanels * params.plan.rows * 128);
 #pragma unroll 1
     for (int array = 0; array < 3; ++array) {
-      ptx::LoadBox(m.Rows(index, array), params.rows + array,
-                   {0, 0, step.head, token, step.sequence}, stage.filled);
+      LoadTile<Mma, Side::kQueries>(p, step, step.first_row, params.rows[array],
+                                    m.Rows(index, array), stage.filled);
     }
 #pragma unroll 1
-    for (; held < step.key_tiles; ++held, slot.Advance(kKeySlots)) {
-      if (slot.lap > 0) m.keys_freed[slot.index].Wait(slot.lap - 1);
+    for (int age = step.key_tiles; age < kLiveKeyTiles; ++age)
+      stage.scored[age].Arrive(kWarpgroupSize);
+    stage.keys_filled.ArriveAndExpect(2 * (step.key_tiles - held) * Mma::kOwnBytes);
+#pragma unroll 1
+    for (; held < step.key_tiles; ++held, ++tile) {
+      if (tile >= kSlots) m.Slot(tile).freed.Wait(tile / kSlots - 1);
 #pragma unroll
       for (int array = 0; array < 2; ++array) {
-        ptx::LoadBox(m.Keys(slot.index, array), params.keys + array,
-                     {0, 0, step.head, step.first_key + held * kTileRows, step.sequence},
-                     stage.filled);
+        LoadTile<Mma, Side::kKeys>(p, step, step.FirstKey(held), params.keys[array],
+                                   m.Keys(tile, array), stage.keys_filled);
       }
     }
     held -= step.retiring, ++index;
@@ -115,45 +137,45 @@ __device__ void Load(const Params& params, Memory& m) {
 }
 
 // One lane runs this.
-__device__ void Store(const Params& params, Memory& m) {
+template <typename Mma>
+__device__ void Store(const Params& params, Memory<Mma>& m) {
   const Problem& p = params.problem;
-  RingPlace slot;
-  for (unsigned index = 0;; ++index) {
+  for (unsigned index = 0, tile = 0;; ++index) {
+    const int phase = index / Memory<Mma>::kStages;
     StageControl& stage = m.Stage(index);
-    stage.computed.Wait(index / kStages);
+    stage.filled.Wait(phase);
     const Step step = stage.step;
     if (step.key_tiles == 0) return;
-    const int token = p.by_group.Divide(step.first_row);
-    if (p.query_grad.data && step.Owns(token)) {
-      ptx::StoreBox(m.Rows(index, kOut), &params.query_grad,
-                    {0, 0, step.head, token, step.sequence});
+#pragma unroll 1
+    for (int age = 0; age < step.retiring; ++age, ++tile) {
+      const int key = step.FirstKey(age);
+      m.Slot(tile).staged.Wait(tile / Memory<Mma>::kSlots);
+#pragma unroll
+      for (int array = 0; array < 2; ++array) {
+        if ((array == kKey ? p.key_grad : p.value_grad).data && step.Owns(key))
+          StoreTile<Mma, Side::kKeys>(p, step, key, params.key_grads[array], m.Keys(tile, array));
+      }
+      ptx::WaitForBoxReads();
+      m.Slot(tile).freed.Arrive();
+    }
+    stage.computed.Wait(phase);
+    if (p.query_grad.data && step.OwnsRows(p)) {
+      StoreTile<Mma, Side::kQueries>(p, step, step.first_row, params.query_grad,
+                                     m.Rows(index, kOut));
     }
     ptx::WaitForBoxReads();
     stage.freed.Arrive();
-#pragma unroll 1
-    for (int age = 0; age < step.retiring; ++age, slot.Advance(kKeySlots)) {
-      const int key = step.first_key + age * kTileRows;
-      m.keys_staged[slot.index].Wait(slot.lap);
-#pragma unroll
-      for (int array = 0; array < 2; ++array) {
-        if (!(array == kKey ? p.key_grad : p.value_grad).data || !step.Owns(key)) continue;
-        ptx::StoreBox(m.Keys(slot.index, array), params.key_grads + array,
-                      {0, 0, step.head, key, step.sequence});
-      }
-      ptx::WaitForBoxReads();
-      m.keys_freed[slot.index].Arrive();
-    }
   }
 }
 
 // Two warps make the RowScalars, a thread to a row.
 template <typename Mma>
-__device__ void Summarise(const Params& params, Memory& m, int local_row) {
+__device__ void Summarise(const Params& params, Memory<Mma>& m, int local_row) {
   using Piece = Vector<typename Mma::T>;
   const Problem& p = params.problem;
   for (unsigned index = 0;; ++index) {
     StageControl& stage = m.Stage(index);
-    stage.filled.Wait(index / kStages);
+    stage.filled.Wait(index / Memory<Mma>::kStages);
     const Step& step = stage.step;
     if (step.key_tiles == 0) return;
     // A row that is unused, or past the end, has the last one's id and zeros for statistics.
@@ -165,7 +187,7 @@ __device__ void Summarise(const Params& params, Memory& m, int local_row) {
         p.query_ids ? p.Ids<Side::kQueries>(step.sequence)[p.by_group.Divide(row)] : 0;
     float dots[2] = {};
 #pragma unroll 1
-    for (int piece = 0; piece < 8; ++piece) {
+    for (int piece = 0; piece < 8 * Mma::kPanels; ++piece) {
       const int offset = Mma::PieceOffset(local_row, piece);
       const auto out = ptx::LoadShared<Piece>(m.Rows(index, kOut) + offset);
       const auto grad = ptx::LoadShared<Piece>(m.Rows(index, kOutGrad) + offset);
@@ -178,79 +200,85 @@ __device__ void Summarise(const Params& params, Memory& m, int local_row) {
     scalars.shift[local_row] = exists ? BackwardShift(lse) : 0;
     scalars.delta[local_row] = exists ? delta : 0;
     scalars.ids[local_row] = id;
-    const bool stores = exists && step.Owns(p.by_group.Divide(step.first_row));
+    const bool stores = exists && step.OwnsRows(p);
     ptx::FenceAsyncProxy();
     stage.summarised.Arrive();
     if (stores) p.delta[statistic] = delta;
   }
 }
 
-// A computing warpgroup. It takes every third key tile, and passes the barriers of every step.
+// A computing warpgroup. The owners take key tiles in turn, and each passes through every step.
 template <typename Mma>
 class KeyOwner {
  public:
-  __device__ KeyOwner(const Params& params, Memory& memory, int warp)
-      : params_(params), p_(params.problem), m_(memory), warp_(warp % 4), age_(warp / 4) {}
+  __device__ KeyOwner(const Params& params, Memory<Mma>& memory, int warp)
+      : params_(params), p_(params.problem), m_(memory), warp_(warp % 4), tile_(warp / 4) {}
 
   __device__ void Run() {
-    while (AwaitKeys()) {
+    Await(stage().filled);
+    for (; FindKeys(); tile_ += kOwners) {
       const Step& step = stage().step;
-      const Place place{step.sequence, step.head, 0,
-                        Uniform(step.first_key) + age_ * kTileRows + warp_ * 16};
+      const Place place{step.sequence, step.head, 0, Uniform(step.FirstKey(age())) + warp_ * 16};
       Mask<Side::kKeys> mask(p_, Band<Side::kKeys>(p_, 0), place, p_.key_ids,
                              [&](int key) { return p_.Ids<Side::kKeys>(place.sequence)[key]; });
       mask.HideMissing(p_, place);
-      const int slot = SlotAfter(oldest_slot_, age_);
       typename Mma::Sums key_grad, value_grad;
-      for (;; AwaitStep()) {
-        AddStep(mask, slot, key_grad, value_grad);
-        if (age_ == 0) StageQueryGrad();
-        if (FinishStep()) break;
+      Await(stage().keys_filled);
+      for (;; NextStep()) {
+        AddStep(mask, key_grad, value_grad);
+        // With two owners, the oldest tile's may have a second to take.
+        if (age() == (kTakesTwo ? min(1, key_tiles() - 1) : 0)) StageQueryGrad();
+        if (age() < retiring()) break;
       }
+      SlotControl& slot = m_.Slot(tile_);
+      slot.read.Arrive();
       key_grad.Scale({p_.scale, p_.scale});
-      AwaitComputed(index_ - 1);  // Nothing reads the keys any more.
-      key_grad.Stage(m_.Keys(slot, kKey)), value_grad.Stage(m_.Keys(slot, kValue));
+      AwaitEarlierStep(1);  // Its dQ reads these keys too, and another owner may still be on it.
+      slot.read.Wait(tile_ / Memory<Mma>::kSlots);
+      key_grad.Stage(m_.Keys(tile_, kKey)), value_grad.Stage(m_.Keys(tile_, kValue));
       ptx::FenceAsyncProxy();
-      m_.keys_staged[slot].Arrive();
+      slot.staged.Arrive();
     }
   }
 
  private:
+  static constexpr int kOwners = Memory<Mma>::kOwners, kStages = Memory<Mma>::kStages;
+  static constexpr bool kTakesTwo = kOwners < kLiveKeyTiles;
+
   __device__ StageControl& stage() const { return m_.Stage(index_); }
-  __device__ void AwaitStep() const { stage().filled.Wait(index_ / kStages); }
-  __device__ void AwaitComputed(unsigned index) const {
-    m_.Stage(index).computed.Wait(index / kStages);
+  __device__ int key_tiles() const { return Uniform(stage().step.key_tiles); }
+  __device__ int retiring() const { return Uniform(stage().step.retiring); }
+  __device__ int age() const { return tile_ - oldest_; }  // 0 for the step's first key tile.
+  __device__ void Await(ptx::Barrier& of_stage) const { of_stage.Wait(index_ / kStages); }
+
+  __device__ void AwaitEarlierStep(unsigned distance) const {
+    if (index_ >= distance)
+      m_.Stage(index_ - distance).computed.Wait((index_ - distance) / kStages);
   }
 
-  // Passes the steps before the first with this warpgroup's next keys. False if none is left.
-  __device__ bool AwaitKeys() {
-    for (;; FinishStep()) {
-      AwaitStep();
-      const int key_tiles = Uniform(stage().step.key_tiles);
-      if (age_ < key_tiles) return true;
-      if (key_tiles == 0) return stage().computed.Arrive(), false;
-      stage().scored.Arrive();
-    }
-  }
-
-  // Returns whether this warpgroup's keys retire.
-  __device__ bool FinishStep() {
-    const int retiring = Uniform(stage().step.retiring);
+  __device__ void NextStep() {
+    oldest_ += retiring();
     stage().computed.Arrive();
-    ++index_, oldest_slot_ = SlotAfter(oldest_slot_, retiring), age_ -= retiring;
-    if (age_ >= 0) return false;
-    age_ += kLiveKeyTiles;
-    return true;
+    ++index_;
+    Await(stage().filled);
   }
 
-  __device__ void AddStep(const Mask<Side::kKeys>& mask, int slot, typename Mma::Sums& key_grad,
+  // Moves on to the first step that meets this owner's tile. False if there is none.
+  __device__ bool FindKeys() {
+    for (; key_tiles() > 0; NextStep()) {
+      if (age() < key_tiles()) return true;
+    }
+    return false;
+  }
+
+  __device__ void AddStep(const Mask<Side::kKeys>& mask, typename Mma::Sums& key_grad,
                           typename Mma::Sums& value_grad) const {
     Scores s[4], grad[4];
     ptx::BeginProducts();
-    Mma::StartRowProducts(s, m_.Keys(slot, kKey), m_.Rows(index_, kQuery));
-    Mma::StartRowProducts(grad, m_.Keys(slot, kValue), m_.Rows(index_, kOutGrad));
+    Mma::StartRowProducts(s, m_.Keys(tile_, kKey), m_.Rows(index_, kQuery));
+    Mma::StartRowProducts(grad, m_.Keys(tile_, kValue), m_.Rows(index_, kOutGrad));
     ptx::CommitProducts();
-    stage().summarised.Wait(index_ / kStages);
+    Await(stage().summarised);
     ptx::WaitForProducts();
     ptx::Pin(s), ptx::Pin(grad);
 
@@ -264,10 +292,10 @@ class KeyOwner {
         [&](int g, int j, int i) { return ColumnScalar(scalars.shift + 16 * g, j, i); },
         [&](int g, int j, int i) { return ColumnScalar(scalars.delta + 16 * g, j, i); });
     const typename Mma::Weights probabilities(s), score_grads(grad);
-    if (index_ >= 2) AwaitComputed(index_ - 2);
-    score_grads.Stage(ptx::ToShared(m_.score_grads[index_ % 2][age_]));
+    AwaitEarlierStep(Memory<Mma>::kScoredSteps);  // The last that used this place.
+    score_grads.Stage(m_.ScoreGrads(index_, age()));
     ptx::FenceAsyncProxy();
-    stage().scored.Arrive();
+    stage().scored[age()].Arrive();
 
     key_grad.Pin(), value_grad.Pin();
     ptx::BeginProducts();
@@ -279,26 +307,30 @@ class KeyOwner {
   }
 
   __device__ void StageQueryGrad() const {
-    const int key_tiles = Uniform(stage().step.key_tiles);
+    const int tiles = key_tiles(), retired = retiring();
     typename Mma::Sums query_grad;
-    stage().scored.Wait(index_ / kStages);
     query_grad.Pin();
 #pragma unroll 1
-    for (int age = 0; age < key_tiles; ++age) {
-      const uint32_t a =
-          ptx::PanelDescriptor(ptx::ToShared(m_.score_grads[index_ % 2][age]), kTileBytes);
-      const uint32_t b =
-          ptx::PanelDescriptor(m_.Keys(SlotAfter(oldest_slot_, age), kKey), kTileBytes);
+    for (int i = 0; i < tiles; ++i) {
+      const uint32_t a = ptx::PanelDescriptor(m_.ScoreGrads(index_, i), Mma::kOwnPanelBytes);
+      const uint32_t b = ptx::PanelDescriptor(m_.Keys(oldest_ + i, kKey), Mma::kOwnPanelBytes);
+      Await(stage().scored[i]);
       ptx::BeginProducts();
 #pragma unroll
-      for (int byte = 0; byte < kTileBytes; byte += 16 * 128) {
+      for (int byte = 0; byte < Mma::kOwnPanelBytes; byte += 16 * 128) {
         ptx::MultiplyTransposed<typename Mma::T, true>(query_grad.blocks[0], a + byte / 16,
                                                        b + byte / 16);
       }
       ptx::CommitProducts();
+      if (kTakesTwo) {  // The newest tile's scores come only once the oldest has retired.
+        ptx::WaitForProducts();
+        if (i < retired) m_.Slot(oldest_ + i).read.Arrive();
+      }
     }
     ptx::WaitForProducts();
     query_grad.Pin();
+#pragma unroll 1
+    for (int i = 0; !kTakesTwo && i < retired; ++i) m_.Slot(oldest_ + i).read.Arrive();
     query_grad.Scale({p_.scale, p_.scale});
     query_grad.Stage(m_.Rows(index_, kOut));
     ptx::FenceAsyncProxy();
@@ -306,28 +338,28 @@ class KeyOwner {
 
   const Params& params_;
   const Problem& p_;
-  Memory& m_;
+  Memory<Mma>& m_;
   const int warp_;
-  int age_;  // Of this warpgroup's keys among the step's: 0 for the oldest.
-  int oldest_slot_ = 0;
-  unsigned index_ = 0;
+  unsigned tile_;                    // The key tile that it owns, or will own next.
+  unsigned index_ = 0, oldest_ = 0;  // The step, and its first key tile.
 };
 
 template <typename Mma>
-__global__ void __launch_bounds__(kWarpgroupSize + kComputingThreads, 1)
+__global__ void __launch_bounds__((1 + Memory<Mma>::kOwners) * kWarpgroupSize, 1)
     SlidingKernel(const __grid_constant__ Params params) {
-  auto& memory = *reinterpret_cast<Memory*>(ptx::Pinned(DynamicSharedMemory()));
+  constexpr int kOwners = Memory<Mma>::kOwners;
+  auto& memory = *reinterpret_cast<Memory<Mma>*>(ptx::Pinned(DynamicSharedMemory()));
   memory.Init(params);
   const int warp = Uniform(WarpIndex());
   if (warp < 4) {
-    ptx::ShrinkRegisters<32>();
+    ptx::ShrinkRegisters<kOwners == 2 ? 40 : 32>();
     if (warp >= 2) {
-      Summarise<Mma>(params, memory, threadIdx.x % kTileRows);
+      Summarise(params, memory, threadIdx.x % kTileRows);
     } else if (ptx::IsLeader()) {
       warp == 0 ? Load(params, memory) : Store(params, memory);
     }
   } else {
-    ptx::GrowRegisters<160>();
+    ptx::GrowRegisters<kOwners == 2 ? 232 : 160>();
     KeyOwner<Mma>(params, memory, warp - 4).Run();
   }
 }
@@ -335,10 +367,15 @@ __global__ void __launch_bounds__(kWarpgroupSize + kComputingThreads, 1)
 }  // namespace
 
 bool FitsHopperSlidingBackward(const AttentionArgs& args) {
-  // Every token then sees itself, so no tile is left out of the steps.
-  return args.queries == args.keys && !args.query_offset.data &&
-         std::max(args.key.row_bytes, args.value.row_bytes) <= 128 &&
-         KeyReach(args, kTileRows) <= kLiveKeyTiles * kTileRows;
+  const int panels = CeilDiv(std::max(args.key.row_bytes, args.value.row_bytes), 128);
+  // With no group, every step of three key tiles retires the oldest, so two owners are enough.
+  const int most_tiles = args.group == 1 ? kLiveKeyTiles : CountOwners(panels);
+  // A block with one or two key tiles takes mostly its neighbours' steps, and a group has many.
+  const int64_t key_tiles = int64_t{args.batch} * args.kv_heads * CeilDiv(args.keys, kTileRows);
+  const bool pays = args.group <= 2 || key_tiles > 2 * CurrentDevice().multiprocessors;
+  // In self-attention every token sees itself, so the steps leave out no tile.
+  return args.queries == args.keys && !args.query_offset.data && panels <= 2 && pays &&
+         KeyReach(args, kTileRows) <= most_tiles * kTileRows;
 }
 
 cudaError_t LaunchHopperSlidingBackward(const AttentionArgs& args, cudaStream_t stream) {
@@ -354,9 +391,15 @@ cudaError_t LaunchHopperSlidingBackward(const AttentionArgs& args, cudaStream_t 
   describe(&params.query_grad, {args.query_grad}, Side::kQueries);
   describe(params.key_grads, {args.key_grad, args.value_grad}, Side::kKeys);
   if (error) return error;
-  const Grid grid{plan.teams * args.kv_heads, kWarpgroupSize + kComputingThreads, sizeof(Memory)};
-  return DispatchPanels(args, [&]<typename T, int>() {
-    return Launch(SlidingKernel<WarpgroupMma<T, 1>>, grid, stream, params);
+  return DispatchPanels(args, [&]<typename T, int kPanels>() {
+    if constexpr (kPanels <= 2) {
+      using Mma = WarpgroupMma<T, kPanels>;
+      const Grid grid{plan.teams * args.kv_heads, (1 + CountOwners(kPanels)) * kWarpgroupSize,
+                      sizeof(Memory<Mma>)};
+      return Launch(SlidingKernel<Mma>, grid, stream, params);
+    } else {
+      return cudaErrorInvalidValue;
+    }
   });
 }
 

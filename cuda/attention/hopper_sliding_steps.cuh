@@ -20,7 +20,9 @@ struct alignas(16) Step {
   int retiring;   // This many of them, the first, are in no later step.
   Range owned;    // Tokens.
 
+  __device__ int FirstKey(int age) const { return first_key + age * kTileRows; }
   __device__ bool Owns(int token) const { return owned.begin <= token && token < owned.end; }
+  __device__ bool OwnsRows(const Problem& p) const { return Owns(p.by_group.Divide(first_row)); }
 };
 
 struct StepPlan {

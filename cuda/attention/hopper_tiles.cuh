@@ -74,6 +74,23 @@ __device__ void ForEachPanel(const Problem& p, const Where& where, int first, Vi
   }
 }
 
+// Start to move a tile with room for kTileRows rows.
+template <typename Mma, Side kSide, typename Where>
+__device__ void LoadTile(const Problem& p, const Where& where, int first, const CUtensorMap& map,
+                         ptx::SharedAddress tile, ptx::Barrier& filled) {
+  ForEachPanel<Mma, kSide>(p, where, first, [&](int panel, const auto& corner) {
+    ptx::LoadBox(tile + panel * Mma::kOwnPanelBytes, &map, corner, filled);
+  });
+}
+
+template <typename Mma, Side kSide, typename Where>
+__device__ void StoreTile(const Problem& p, const Where& where, int first, const CUtensorMap& map,
+                          ptx::SharedAddress tile) {
+  ForEachPanel<Mma, kSide>(p, where, first, [&](int panel, const auto& corner) {
+    ptx::StoreBox(tile + panel * Mma::kOwnPanelBytes, &map, corner);
+  });
+}
+
 // A place in a ring of tiles.
 struct RingPlace {
   int index = 0, lap = 0;
