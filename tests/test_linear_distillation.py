@@ -4,7 +4,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import FLOAT_TYPES, assert_accurate, assert_close, random
+from harness import (
+    FLOAT_TYPES,
+    IS_HOPPER,
+    assert_accurate,
+    assert_close,
+    errors,
+    kernels_launched,
+    random,
+)
 from test_distillation import answer, every_option
 
 import jax_ops
@@ -67,6 +75,23 @@ def test_types(dtype):
 @pytest.mark.parametrize("beta", [0.0, 1.0, 0.5])
 def test_every_option_together(beta, reduction):
     check((5, 13), 16, reduction=reduction, beta=beta, **every_option((5, 13), 203))
+
+
+@pytest.mark.skipif(not IS_HOPPER, reason="needs Hopper's clusters")
+def test_a_cluster_writes_the_gradient_over_the_teachers_logits():
+    loss = functools.partial(
+        jax_ops.linear_distillation_loss, chunk_size=512, implementation="cuda"
+    )
+    operands = operands_of((1024,), 50257, "bfloat16")
+    assert "ClusterKernel" in kernels_launched(jax.grad(loss, (0, 1)), *operands)
+    chunked = jax.jit(jax.grad(loss, (0, 1)))(*operands)
+
+    def whole(hidden, head):
+        return jax_ops.reference.distillation_loss(hidden @ head, jnp.matmul(*operands[2:]))
+
+    for got, want in zip(chunked, jax.jit(jax.grad(whole, (0, 1)))(*operands[:2]), strict=True):
+        want = np.asarray(want, np.float32)
+        assert (errors(got, want) <= errors(np.zeros_like(want), want) * 2**-6).all()
 
 
 @pytest.fixture
