@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 from harness import (
     HAS_GPU,
+    IS_HOPPER,
     assert_accurate,
     assert_close,
     assert_same_bits,
     kernels_for_a_gpu,
+    kernels_launched,
     random,
     with_gradients,
 )
@@ -99,6 +101,39 @@ def test_a_wide_layer_in_several_tiles(widths):
 def test_a_wave_of_long_runs_and_then_short_ones(widths, slot_axis):
     slots = 200 if HAS_GPU else 4
     check(slots, 3001, *widths, slot_axis=slot_axis, dtype="bfloat16")
+
+
+@pytest.mark.skipif(not IS_HOPPER, reason="for Hopper's panel kernel")
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(
+    "sizes", [(140, 1000, 96, 24), (3, 50001, 128, 64), (2, 64, 16, 56), (200, 65, 48, 8)], ids=str
+)
+def test_panels_in_one_run_and_in_many(sizes, dtype):
+    slots, instances, inputs, outputs = sizes
+    x, weight = random(0, (slots, instances, inputs), dtype), random(1, (slots, *sizes[2:]), dtype)
+    train = with_gradients(functools.partial(jax_ops.batch_fc, implementation="cuda"))
+    cotangent = random(2, (slots, instances, outputs))
+    assert "PanelBackward" in kernels_launched(train, (x, weight), cotangent)
+    check(*sizes, dtype=dtype)
+
+
+@pytest.mark.skipif(not IS_HOPPER, reason="for Hopper's panel kernel")
+@pytest.mark.parametrize("wanted", [(0,), (1,), (2,), (0, 2)], ids=str)
+@pytest.mark.parametrize("weight_axis", [0, None])
+def test_panels_under_vmap_with_only_some_gradients(wanted, weight_axis):
+    shapes = [(3, 2, 700, 80), (3, 2, 80, 16) if weight_axis == 0 else (2, 80, 16), (3, 2, 16)]
+    # Small integers, whose sums are exact in any order.
+    operands = [np.sign(random(i, shape, "float16")) for i, shape in enumerate(shapes)]
+    cotangent = np.sign(random(3, (3, 2, 700, 16), "float16"))
+
+    def loss(implementation, *arrays):
+        layers = functools.partial(jax_ops.batch_fc, implementation=implementation)
+        return (jax.vmap(layers, (0, weight_axis, 0))(*arrays) * cotangent).sum()
+
+    got, expected = (
+        jax.grad(functools.partial(loss, name), wanted)(*operands) for name in ("cuda", "xla")
+    )
+    jax.tree.map(np.testing.assert_array_equal, got, expected)
 
 
 @pytest.mark.parametrize("instances", [1, 15, 513, 4000])

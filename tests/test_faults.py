@@ -27,9 +27,9 @@ def pool(shape, *geometry, kernel, **options):
     return lambda x, **kw: jax_ops.avg_pool3d(x, *geometry, **options, **kw), [shape], kernel
 
 
-def layers(inputs, outputs, kernel):
+def layers(inputs, outputs, kernel, activation="gelu"):
     shapes = [(3, 777, inputs), (3, inputs, outputs), (3, outputs)]
-    return bind(jax_ops.batch_fc, activation="gelu"), shapes, kernel
+    return bind(jax_ops.batch_fc, activation=activation), shapes, kernel
 
 
 def ensemble(lengths, kernel):
@@ -70,6 +70,7 @@ CASES = {
     "pool-global": pool((2, 33, 35, 37), (33, 35, 37), kernel="Windows"),
     "batch_fc-tiny": layers(9, 11, "TinyBackward"),
     "batch_fc-narrow": layers(40, 24, "AddShares"),
+    "batch_fc-panels": layers(80, 24, "PanelBackward", activation=None),
     "batch_fc-wide": layers(136, 200, "WideBackward"),
     "ensemble-small": ensemble([5, 0, 100, 31], "Small"),
     "ensemble-streamed": ensemble([30000, *range(300), 9000], "Tiles"),

@@ -1,21 +1,15 @@
 // Tiles for the Hopper kernels: their tensor maps, and a warpgroup's products on them.
 #pragma once
 
-#include <cuda.h>
-
-#include <array>
 #include <initializer_list>
 #include <numeric>
 
 #include "attention/window.cuh"
 #include "common/dispatch.cuh"
+#include "common/panels.cuh"
 #include "common/vector.cuh"
-#include "ptx/wgmma.cuh"
 
 namespace jax_ops::attention {
-
-inline constexpr int kTileRows = 64;
-inline constexpr int kWarpgroupSize = 128;
 
 // The most keys that a tile of rows meets, counted from the multiple of `alignment` before them.
 inline int64_t KeyReach(const AttentionArgs& args, int alignment) {
@@ -26,29 +20,15 @@ inline int64_t KeyReach(const AttentionArgs& args, int alignment) {
   return lead + args.left + tokens + args.right;
 }
 
-// Describes boxes of `rows` rows by 64 columns. Rows and columns past the array's end load as
-// zeros, and are not stored.
+// Describes boxes of `rows` rows by one panel.
 inline cudaError_t MakeTensorMap(CUtensorMap& map, const AttentionArgs& args,
                                  const HeadArray& array, Side side, int rows) {
-  // Looked up at run time, so that the module needs no driver to load.
-  static const auto encode = [] {
-    void* function = nullptr;
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
-  if (!encode) return cudaErrorInsufficientDriver;
-  const auto wide = [](auto... values) { return std::array{static_cast<cuuint64_t>(values)...}; };
-  const cuuint32_t group = side == Side::kQueries ? args.group : 1;
-  const auto shape = wide(array.row_bytes / 2, group, args.kv_heads,
-                          side == Side::kQueries ? args.queries : args.keys, args.batch);
-  const auto strides =
-      wide(array.row_bytes, group * array.row_bytes, array.token_bytes, array.sequence_bytes);
-  const cuuint32_t box[] = {64, group, 1, rows / group, 1}, steps[] = {1, 1, 1, 1, 1};
-  const CUresult result =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, array.data, shape.data(), strides.data(), box,
-             steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
+  const int group = side == Side::kQueries ? args.group : 1;
+  const int tokens = side == Side::kQueries ? args.queries : args.keys;
+  return DescribePanels(
+      map, array.data, {array.row_bytes / 2, group, args.kv_heads, tokens, args.batch},
+      {array.row_bytes, group * array.row_bytes, array.token_bytes, array.sequence_bytes},
+      {group, 1, rows / group, 1});
 }
 
 // A map for each array that is there.
@@ -91,22 +71,12 @@ __device__ void StoreTile(const Problem& p, const Where& where, int first, const
   });
 }
 
-// A place in a ring of tiles.
-struct RingPlace {
-  int index = 0, lap = 0;
-
-  __device__ void Advance(int size, int steps = 1) {
-    index += steps;
-    if (index >= size) index -= size, ++lap;
-  }
-};
-
 // A tile is kPanels panels side by side. An own tile has 64 rows, and a streamed one kGroups * 16.
 template <typename Element, int kPanels_, int kGroups_ = 4>
 struct WarpgroupMma {
   using T = Element;
   static constexpr int kPanels = kPanels_, kGroups = kGroups_;
-  static constexpr int kOwnPanelBytes = kTileRows * 128, kStreamedPanelBytes = kGroups * 16 * 128;
+  static constexpr int kOwnPanelBytes = kPanelBytes, kStreamedPanelBytes = kGroups * 16 * 128;
   static constexpr int kOwnBytes = kPanels * kOwnPanelBytes;
   static constexpr int kStreamedBytes = kPanels * kStreamedPanelBytes;
 
@@ -124,19 +94,6 @@ struct WarpgroupMma {
     }
   }
 
-  // Writes the warpgroup's `kCount` groups of 16 columns as an own tile.
-  template <int kCount, typename Pack>
-  __device__ static void StageGroups(ptx::SharedAddress tile, Pack pack) {
-    const unsigned lane = ptx::Opaque(LaneIndex()), row = WarpIndex() % 4 * 16 + lane % 16;
-    const ptx::SharedAddress first = tile + row * 128 + (lane / 16 ^ lane % 8) * 16;
-#pragma unroll
-    for (int g = 0; g < kCount; ++g) {
-      uint32_t fragments[4];
-      pack(g, fragments);
-      ptx::StoreMatrices((first ^ g % 4 * 32) + g / 4 * kOwnPanelBytes, fragments);
-    }
-  }
-
   // Scores, rounded to be the left operand of a product.
   template <int kCount>
   struct WeightsOf {
@@ -145,7 +102,7 @@ struct WarpgroupMma {
     __device__ explicit WeightsOf(const Scores (&s)[kCount]) {
 #pragma unroll
       for (int g = 0; g < kCount; ++g) {
-        PackScores<T>(s[g], fragments[g]);
+        PackSums<T>(s[g], fragments[g]);
         // Opaque, so that they are packed before the products begin.
 #pragma unroll
         for (uint32_t& bits : fragments[g]) bits = ptx::Opaque(bits);
@@ -193,7 +150,7 @@ struct WarpgroupMma {
     // Writes the sums over an own tile, for the copy engine to store.
     __device__ void Stage(ptx::SharedAddress tile) const {
       StageGroups<4 * kPanels>(tile, [&](int g, uint32_t (&fragments)[4]) {
-        PackScores<T>(blocks[g / kBlockGroups][g % kBlockGroups], fragments);
+        PackSums<T>(blocks[g / kBlockGroups][g % kBlockGroups], fragments);
       });
     }
   };

@@ -142,7 +142,7 @@ struct WarpMma {
         }
       } else {
         uint32_t a[4];
-        PackScores<T>(weights, a);
+        PackSums<T>(weights, a);
         const ptx::SharedAddress row =
             ptx::ToShared(group) + lane % 16 * kRowBytes + lane / 16 * 16;
 #pragma unroll

@@ -158,14 +158,6 @@ __device__ inline float ColumnScalar(const void* scalars, int j, int i) {
                                 LaneIndex() % 4 * 2)[i % 2];
 }
 
-// Rounds scores to a 16-bit type, as the left operand of a product.
-template <typename T>
-__device__ void PackScores(const Scores& scores, uint32_t (&fragments)[4]) {
-#pragma unroll
-  for (int i = 0; i < 4; ++i)
-    fragments[i] = PackPair<T>(scores[i / 2][i % 2 * 2], scores[i / 2][i % 2 * 2 + 1]);
-}
-
 // The mask of a warp's 16 own indices.
 template <Side kOwn>
 class Mask {

@@ -1,6 +1,7 @@
 // Chooses the kernel.
 
 #include "batch_fc/kernels.h"
+#include "common/launch.cuh"
 
 namespace jax_ops {
 namespace {
@@ -23,6 +24,10 @@ cudaError_t LaunchBatchFcForward(const BatchFcArgs& args, cudaStream_t stream) {
 
 cudaError_t LaunchBatchFcBackward(const BatchFcArgs& args, cudaStream_t stream) {
   if (!args.narrow) return LaunchWideBackward(args, stream);
+  if constexpr (kHasHopperKernels) {
+    if (CurrentDevice().is_hopper && FitsPanelBackward(args))
+      return LaunchPanelBackward(args, stream);
+  }
   return IsTiny(args) ? LaunchTinyBackward(args, stream) : LaunchNarrowBackward(args, stream);
 }
 

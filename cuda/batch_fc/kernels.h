@@ -10,6 +10,8 @@ cudaError_t LaunchTinyForward(const BatchFcArgs& args, cudaStream_t stream);
 cudaError_t LaunchTinyBackward(const BatchFcArgs& args, cudaStream_t stream);
 cudaError_t LaunchNarrowForward(const BatchFcArgs& args, cudaStream_t stream);
 cudaError_t LaunchNarrowBackward(const BatchFcArgs& args, cudaStream_t stream);
+bool FitsPanelBackward(const BatchFcArgs& args);
+cudaError_t LaunchPanelBackward(const BatchFcArgs& args, cudaStream_t stream);
 cudaError_t LaunchWideForward(const BatchFcArgs& args, cudaStream_t stream);
 cudaError_t LaunchWideBackward(const BatchFcArgs& args, cudaStream_t stream);
 

@@ -34,11 +34,7 @@ __global__ void __launch_bounds__(kThreads) AddSharesKernel(const __grid_constan
     sum += (shares[0] + shares[1]) + (shares[2] + shares[3]);
   }
   sum = LaneSum(sum, lanes);
-  if (!wanted || lane != 0) return;
-  T* const destination = element < weights
-                             ? static_cast<T*>(p.weight_grad) + layer * weights + element
-                             : static_cast<T*>(p.bias_grad) + layer * p.outputs + element - weights;
-  *destination = static_cast<T>(sum);
+  if (wanted && lane == 0) *GradientAt<T>(p, layer, element) = static_cast<T>(sum);
 }
 
 }  // namespace

@@ -70,17 +70,20 @@ int64_t MostRuns(const BatchFcArgs& args) {
   return args.partials ? args.splits + kSharesInResult<T> : INT_MAX;
 }
 
-// Where a run's share of an element of dW, or after those of db, goes.
+// An element of a layer's dW, or after those of its db.
+template <typename T>
+__device__ T* GradientAt(const BatchFcArgs& p, int64_t layer, int element) {
+  const int weights = p.inputs * p.outputs;
+  return element < weights ? static_cast<T*>(p.weight_grad) + layer * weights + element
+                           : static_cast<T*>(p.bias_grad) + layer * p.outputs + element - weights;
+}
+
+// Where a run's share of that goes.
 template <typename T>
 __device__ Sum<T>* Share(const BatchFcArgs& p, int64_t layer, int run, int element) {
-  using S = Sum<T>;
-  const int weights = p.inputs * p.outputs;
-  if (run >= kSharesInResult<T>) {
-    return static_cast<S*>(p.partials) +
-           (layer * p.splits + run - kSharesInResult<T>)*(weights + p.outputs) + element;
-  }
-  return element < weights ? static_cast<S*>(p.weight_grad) + layer * weights + element
-                           : static_cast<S*>(p.bias_grad) + layer * p.outputs + element - weights;
+  if (run < kSharesInResult<T>) return GradientAt<Sum<T>>(p, layer, element);
+  const int64_t share = layer * p.splits + run - kSharesInResult<T>;
+  return static_cast<Sum<T>*>(p.partials) + share * (p.inputs * p.outputs + p.outputs) + element;
 }
 
 // Does nothing where the results are already whole.

@@ -45,6 +45,14 @@ __device__ uint32_t PackPair(float low, float high) {
   }
 }
 
+// A lane's sums of a 16x16 product, rounded to be the left operand of another.
+template <typename T>
+__device__ void PackSums(const float (&sums)[2][4], uint32_t (&fragments)[4]) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    fragments[i] = PackPair<T>(sums[i / 2][i % 2 * 2], sums[i / 2][i % 2 * 2 + 1]);
+}
+
 // N elements that move as one access (or as 16-byte pieces), held as raw words so that 16-bit
 // values stay two to a register until they are used.
 template <typename T, int N = kVectorSize<T>>
