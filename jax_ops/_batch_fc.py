@@ -39,14 +39,14 @@ def batch_fc(
       precision: float32 products use TF32 unless this, or `jax.default_matmul_precision`, is
         `"highest"`.
       implementation: `"cuda"`, `"xla"`, or None for the kernel on an NVIDIA GPU and XLA elsewhere.
-        None also leaves wide layers and most plain forward products to XLA, which is faster.
+        None also leaves wide or short layers, and most plain forward products, to the faster XLA.
 
     Returns:
       `[S, N, O]`, or `[N, S, O]` with `slot_axis=1`.
     """
     options, x, weight, bias = parse(**locals())
     narrow = _fits_narrow(weight)
-    kernels_win = narrow or _is_bound_by_launches(options, x, weight)
+    kernels_win = _is_long(options, x) if narrow else _is_bound_by_launches(options, x, weight)
     if implementation == "xla" or (implementation is None and not kernels_win):
         return reference.compute(options, x, weight, bias)
     shards = math.gcd(
@@ -62,6 +62,11 @@ def _fits_narrow(weight: jax.Array) -> bool:
     i, o = (-(-n // 16) * 16 for n in weight.shape[1:])
     size = weight.dtype.itemsize
     return i * o <= 8192 and i * o * size <= 24576 and (i + o) * size <= 640 and max(i, o) <= 256
+
+
+def _is_long(options: Options, x: jax.Array) -> bool:
+    """Whether a narrow layer has the rows to repay starting a block, and a second launch."""
+    return x.shape[1 - options.slot_axis] >= 1024 and x.shape[0] * x.shape[1] >= 2**15
 
 
 def _is_bare_product(options: Options, weight: jax.Array) -> bool:

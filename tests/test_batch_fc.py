@@ -158,10 +158,11 @@ def test_tiny_layers_that_start_at_every_alignment(kind, widths):
 @pytest.mark.parametrize(
     ("instances", "widths", "options", "kernels"),
     [
-        (1000, (4, 9), {}, {"forward", "backward"}),
-        (1000, (9, 32), {}, {"backward"}),
-        (1000, (9, 32), {"activation": "silu"}, {"forward", "backward"}),
-        (1000, (9, 32), {"precision": "highest"}, {"forward", "backward"}),
+        (16384, (4, 9), {}, {"forward", "backward"}),
+        (16384, (9, 32), {}, {"backward"}),
+        (16384, (9, 32), {"activation": "silu"}, {"forward", "backward"}),
+        (16384, (9, 32), {"precision": "highest"}, {"forward", "backward"}),
+        (16383, (9, 32), {"activation": "silu"}, set()),
         (100, (256, 256), {}, {"backward"}),
         (1000, (256, 256), {}, set()),
     ],
@@ -180,6 +181,13 @@ def test_what_a_gpu_leaves_to_xla(instances, widths, options, kernels):
     for got, want in zip(chosen(*arguments), plain(*arguments), strict=True):
         assert np.linalg.norm(got - want) < 0.002 * np.linalg.norm(want)
     assert kernels_for_a_gpu(functools.partial(jax_ops.batch_fc, **options), *operands) == kernels
+
+
+@pytest.mark.parametrize(("instances", "kernels"), [(1023, set()), (1024, {"backward"})])
+def test_many_short_layers_are_left_to_xla(instances, kernels):
+    shapes = [(500, instances, 16), (500, 16, 16)]
+    operands = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+    assert kernels_for_a_gpu(jax_ops.batch_fc, *operands) == kernels
 
 
 @pytest.mark.parametrize("widths", [(13, 7), (130, 100)], ids=str)

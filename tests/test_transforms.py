@@ -14,6 +14,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from operator_table import OPERATORS, assert_trees_close, scalar, train
 
 import jax_ops
+from jax_ops import _batch_fc
 from jax_ops._binding import extension
 
 CACHE_OPTIONS = ("jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs")
@@ -179,6 +180,7 @@ def test_an_unwanted_gradient_is_not_computed(operator):
 
 def test_lowering_for_a_gpu_holds_kernels_and_for_a_tpu_none(operator, monkeypatch):
     monkeypatch.setattr(extension, "_platforms_with_kernels", {"cuda"})
+    monkeypatch.setattr(_batch_fc, "_is_long", lambda *_: True)  # The table's layers are tiny.
     traced = jax.jit(train(operator.using(None))).trace(*operator.operands())
     assert launches(traced.lower(lowering_platforms=("cuda",)).as_text()) > 0
     assert launches(traced.lower(lowering_platforms=("tpu",)).as_text()) == 0

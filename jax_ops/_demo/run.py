@@ -27,7 +27,7 @@ _OPERATORS: dict[str, tuple[Callable[..., jax.Array], list[tuple[int, ...]]]] = 
     "avg_pool3d": (lambda x, **kw: jax_ops.avg_pool3d(x, 3, 2, 1, **kw), [(2, 9, 12, 12)]),
     "batch_fc": (
         functools.partial(jax_ops.batch_fc, precision="highest"),
-        [(3, 100, 9), (3, 9, 20), (3, 20)],
+        [(3, 11000, 9), (3, 9, 20), (3, 20)],
     ),
     "ensemble": (
         lambda x, w, **kw: jax_ops.ensemble_reduce(x, np.array([40, 0, 60]), w, **kw),

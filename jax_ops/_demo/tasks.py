@@ -103,6 +103,7 @@ def direction_classifier() -> Task:
     side, channels, pair_buckets = 4, 16, 4096
     cells_seen = np.array([8, 6, 4, 2])
     members, cells = len(cells_seen), (side // 2) ** 3
+    size = 1024  # Of a batch. With fewer rows, batch_fc would leave its layers to XLA.
     rng, text = np.random.default_rng(1), _text()
     parameters = {
         "embedding": _matrix(rng, pair_buckets, channels) * 8,
@@ -112,7 +113,7 @@ def direction_classifier() -> Task:
     }
 
     def draw_batch(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        excerpts, is_forward = _excerpts(rng, text, 64, side**3 + 1), rng.random(64) < 0.5
+        excerpts, is_forward = _excerpts(rng, text, size, side**3 + 1), rng.random(size) < 0.5
         return np.where(is_forward[:, None], excerpts, excerpts[:, ::-1]), is_forward
 
     def loss(parameters: Parameters, batch: Any, implementation: Any) -> jax.Array:
