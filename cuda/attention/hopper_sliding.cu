@@ -163,6 +163,9 @@ __device__ void Store(const Params& params, Memory<Mma>& m) {
       StoreTile<Mma, Side::kQueries>(p, step, step.first_row, params.query_grad,
                                      m.Rows(index, kOut));
     }
+    // Every phase of a barrier must be waited for, and in some steps no owner needs these.
+    stage.keys_filled.Wait(phase);
+    for (ptx::Barrier& scored : stage.scored) scored.Wait(phase);
     ptx::WaitForBoxReads();
     stage.freed.Arrive();
   }
