@@ -79,15 +79,16 @@ def assert_last_copy_is_like_the_first(function, *shapes):
     assert all(run())
 
 
-def test_attention():
+@pytest.mark.parametrize("size", [64, 128])
+def test_attention(size):
     assert_last_copy_is_like_the_first(
         functools.partial(jax_ops.sliding_window_attention, implementation="cuda"),
-        (130, 4096, 32, 128),
-        *[(130, 4096, 1, 128)] * 2,
+        (130, 2**19 // size, 32, size),
+        *[(130, 2**19 // size, 1, size)] * 2,
     )
 
 
-@pytest.mark.parametrize("outputs", [3, 8])
+@pytest.mark.parametrize("outputs", [3, 8, 16])
 def test_batch_fc(outputs):
     assert_last_copy_is_like_the_first(
         functools.partial(jax_ops.batch_fc, implementation="cuda"),
