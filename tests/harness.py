@@ -71,7 +71,7 @@ def kernels_for_a_gpu(function, *operands):
 
 def kernels_launched(function, *arguments):
     """The names of the GPU kernels in a call, as one string."""
-    return " ".join(name for name, _ in kernel_times(jax.jit(function), *arguments)[0])
+    return " ".join(name for name, _ in next(kernel_times(jax.jit(function), *arguments)))
 
 
 def with_gradients(function):

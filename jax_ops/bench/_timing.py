@@ -3,6 +3,7 @@
 import functools
 import statistics
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -13,13 +14,14 @@ from jax_ops.bench._case import Function, normal
 RUNS = 7
 
 
-def kernel_times(function: Function, *arguments: Any) -> list[list[tuple[str, float]]]:
+def kernel_times(function: Function, *arguments: Any) -> Iterator[list[tuple[str, float]]]:
     """For each run after a warm-up, the name and microseconds of every kernel in it."""
     from jax.experimental.mosaic.gpu import profiler
 
     # One run at a time, so that only one set of results is alive.
     measure = profiler.Cupti(finalize=False).measure(function, aggregate=False)
-    return [[(name, 1000 * ms) for name, ms in measure(*arguments)[1] or []] for _ in range(RUNS)]
+    for _ in range(RUNS):
+        yield [(name, 1000 * ms) for name, ms in measure(*arguments)[1] or []]
 
 
 def microseconds(function: Function, *arguments: Any) -> float:
