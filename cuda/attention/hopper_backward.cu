@@ -82,7 +82,7 @@ struct QueryGradPass : BackwardPass<Mma, Side::kQueries, kConsumers> {
         MultiplyPairs<true>(work, tile, s, grad);
         logits.Transform<false>(s);
         work.Hide(tile, s);
-        ForEachScore<4>([&](int g, int j, int i) {
+        ForEachSum<4>([&](int g, int j, int i) {
           delta[i / 2] += grad[g][j][i] * Exp2(fmaf(s[g][j][i], logits.factor, -shift[i / 2]));
         });
       }

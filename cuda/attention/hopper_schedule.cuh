@@ -68,10 +68,8 @@ class Runs {
   __device__ Runs(const Problem& p, const Schedule& schedule) : p_(p), schedule_(schedule) {
     if (!HasTeams()) return;
     const auto [team, team_head] = schedule.heads.DivMod(blockIdx.x);
-    const int all = p.batch * schedule.own_tiles.value();
-    const int share = all / schedule.teams, extra = all % schedule.teams;
-    head = team_head, next_ = team * share + min(team, extra),
-    end_ = next_ + share + (team < extra);
+    const Range share = ShareOf(team, schedule.teams, p.batch * schedule.own_tiles.value());
+    head = team_head, next_ = share.begin, end_ = share.end;
   }
 
   // Moves to the next run, or returns false.

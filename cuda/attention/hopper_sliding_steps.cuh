@@ -41,9 +41,8 @@ struct StepPlan {
   template <typename Visit>
   __device__ void ForEachStep(const Problem& p, Visit visit) const {
     const auto [team, head] = heads.DivMod(blockIdx.x);
-    const int all = p.batch * key_tiles.value(), share = all / teams, extra = all % teams;
-    int next = team * share + min(team, extra);
-    for (int left = share + (team < extra); left > 0;) {
+    const Range share = ShareOf(team, teams, p.batch * key_tiles.value());
+    for (int next = share.begin, left = share.end - next; left > 0;) {
       const auto [sequence, tile] = key_tiles.DivMod(next);
       const int count = min(left, key_tiles.value() - tile);
       next += count, left -= count;

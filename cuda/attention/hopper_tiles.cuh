@@ -16,8 +16,7 @@ inline int64_t KeyReach(const AttentionArgs& args, int alignment) {
   const int tokens = kTileRows / args.group;
   const int stride = args.query_offset.data ? 1 : std::gcd(tokens, alignment);
   // Windows start at the multiples of `stride`, less `left`.
-  const int64_t lead = alignment - stride + RoundUp(args.left, stride) - args.left;
-  return lead + args.left + tokens + args.right;
+  return alignment - stride + RoundUp(args.left, stride) + tokens + args.right;
 }
 
 // Describes boxes of `rows` rows by one panel.
@@ -84,14 +83,7 @@ struct WarpgroupMma {
   template <int kCount>
   __device__ static void StartRowProducts(Scores (&s)[kCount], ptx::SharedAddress own,
                                           ptx::SharedAddress streamed) {
-    const uint32_t a = ptx::PanelDescriptor(own, kOwnPanelBytes);
-    const uint32_t b = ptx::PanelDescriptor(streamed, kStreamedPanelBytes);
-    ptx::MultiplyRows<T, false>(s, a, b);
-#pragma unroll
-    for (int step = 1; step < 4 * kPanels; ++step) {
-      ptx::MultiplyRows<T, true>(s, a + step / 4 * kOwnPanelBytes / 16 + step % 4 * 2,
-                                 b + step / 4 * kStreamedPanelBytes / 16 + step % 4 * 2);
-    }
+    StartPanelProducts<T, kPanels>(s, own, streamed, kStreamedPanelBytes);
   }
 
   // Scores, rounded to be the left operand of a product.
@@ -129,7 +121,7 @@ struct WarpgroupMma {
     __device__ void Scale(const float (&factors)[2]) {
 #pragma unroll
       for (auto& block : blocks) {
-        ForEachScore<kBlockGroups>([&](int g, int j, int i) { block[g][j][i] *= factors[i / 2]; });
+        ForEachSum<kBlockGroups>([&](int g, int j, int i) { block[g][j][i] *= factors[i / 2]; });
       }
     }
 

@@ -29,9 +29,9 @@ struct Logits {
   template <bool kExact, int kGroups>
   __device__ void Transform(Scores (&s)[kGroups]) const {
     if (!transformed) return;
-    ForEachScore<kGroups>([&](int g, int j, int i) { s[g][j][i] *= inner; });
+    ForEachSum<kGroups>([&](int g, int j, int i) { s[g][j][i] *= inner; });
     if (!capped) return;
-    ForEachScore<kGroups>([&](int g, int j, int i) {
+    ForEachSum<kGroups>([&](int g, int j, int i) {
       s[g][j][i] = kExact ? tanhf(s[g][j][i]) : FastTanh(s[g][j][i]);
     });
   }
@@ -70,7 +70,7 @@ struct OnlineSoftmax {
   // The three parts of Update. `largest` is of this lane's scores only.
   template <int kGroups>
   __device__ static void Widen(float (&largest)[2], const Scores (&s)[kGroups]) {
-    ForEachScore<kGroups>(
+    ForEachSum<kGroups>(
         [&](int g, int j, int i) { largest[i / 2] = fmaxf(largest[i / 2], s[g][j][i]); });
   }
 
@@ -92,7 +92,7 @@ struct OnlineSoftmax {
     const auto shift = [&](int half) {
       return fmaxf(maximum[half], std::numeric_limits<float>::lowest());
     };
-    ForEachScore<kGroups>([&](int g, int j, int i) {
+    ForEachSum<kGroups>([&](int g, int j, int i) {
       s[g][j][i] = Exp2(fmaf(s[g][j][i], logits.factor, -shift(i / 2)));
       sum[i / 2] += s[g][j][i];
     });
@@ -145,13 +145,13 @@ __device__ __forceinline__ void SoftmaxBackward(const Logits& logits, Scores (&s
                                                 Scores (&grad)[kGroups], Hide hide, Shift shift,
                                                 Delta delta) {
   logits.Transform<kExact>(s);
-  ForEachScore<kGroups>([&](int g, int j, int i) { grad[g][j][i] -= delta(g, j, i); });
+  ForEachSum<kGroups>([&](int g, int j, int i) { grad[g][j][i] -= delta(g, j, i); });
   if (logits.capped) {
-    ForEachScore<kGroups>(
+    ForEachSum<kGroups>(
         [&](int g, int j, int i) { grad[g][j][i] *= fmaf(-s[g][j][i], s[g][j][i], 1); });
   }
   hide();
-  ForEachScore<kGroups>([&](int g, int j, int i) {
+  ForEachSum<kGroups>([&](int g, int j, int i) {
     s[g][j][i] = Exp2(fmaf(s[g][j][i], logits.factor, -shift(g, j, i)));
     grad[g][j][i] *= s[g][j][i];
   });

@@ -99,6 +99,12 @@ struct Range {
   int begin, end;
 };
 
+// A team's share of `tiles`, which are cut as evenly as can be.
+__device__ inline Range ShareOf(int team, int teams, int tiles) {
+  const int least = tiles / teams, extra = tiles % teams, begin = team * least + min(team, extra);
+  return {begin, begin + least + (team < extra)};
+}
+
 // The window of one sequence: own token t meets streamed tokens t + lower to t + upper.
 template <Side kOwn>
 struct Band {
@@ -139,18 +145,6 @@ struct Band {
 // Element [j][i] has the own index lane / 4 + 8 * (i / 2),
 // and the streamed index 8 * j + 2 * (lane % 4) + i % 2.
 using Scores = float[2][4];
-
-template <int kGroups, typename Visit>
-__device__ __forceinline__ void ForEachScore(Visit visit) {
-#pragma unroll
-  for (int g = 0; g < kGroups; ++g) {
-#pragma unroll
-    for (int j = 0; j < 2; ++j) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) visit(g, j, i);
-    }
-  }
-}
 
 // Of 16 scalars in shared memory, the one for the streamed index of element [j][i].
 __device__ inline float ColumnScalar(const void* scalars, int j, int i) {
@@ -211,13 +205,13 @@ class Mask {
 #pragma unroll
     for (int g = 0; g < kGroups; ++g) {
       if (kGroups > 1 && is_clear(first + 16 * g, first + 16 * g + 16)) continue;
-      ForEachScore<1>([&](int, int j, int i) {
+      ForEachSum<1>([&](int, int j, int i) {
         const unsigned position = first - begin_[i / 2] + 16 * g + 8 * j + i % 2;
         if (position >= width_[i / 2]) s[g][j][i] = -kInfinity<float>;
       });
     }
     if (!mixed) return;
-    ForEachScore<kGroups>([&](int g, int j, int i) {
+    ForEachSum<kGroups>([&](int g, int j, int i) {
       if (BitCast<int32_t>(ColumnScalar(ids_of(g), j, i)) != ids_[i / 2])
         s[g][j][i] = -kInfinity<float>;
     });

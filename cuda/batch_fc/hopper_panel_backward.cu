@@ -92,14 +92,11 @@ class Block : RunPlace {
   __device__ void MultiplyInputGrads() const {
     m_.weight_filled.Wait(0);
     ForEachTile([&](int, int stage, int lap) {
-      const uint32_t grad = Descriptor(m_.y_grad[stage]), weight = Descriptor(m_.weight);
       Sums sums;
       m_.filled[stage].Wait(lap);
       ptx::BeginProducts();
-      ptx::MultiplyRows<T, false>(sums, grad, weight);
-#pragma unroll
-      for (int byte = 32; byte < 128; byte += 32)
-        ptx::MultiplyRows<T, true>(sums, grad + byte / 16, weight + byte / 16);
+      StartPanelProducts<T, 1>(sums, ptx::ToShared(m_.y_grad[stage]), ptx::ToShared(m_.weight),
+                               kPanelBytes);
       ptx::CommitProducts();
       m_.read[stage].Wait(lap);
       ptx::WaitForProducts();
@@ -133,7 +130,8 @@ class Block : RunPlace {
       ptx::WaitForProducts();
       ptx::Pin(weight_sums), ptx::Pin(bias_sums);
       m_.read[stage].Arrive();
-      ForEachSum([&](int g, int j, int i) { weight_totals[g][j][i] += weight_sums[g][j][i]; });
+      ForEachSum<kGroups>(
+          [&](int g, int j, int i) { weight_totals[g][j][i] += weight_sums[g][j][i]; });
       bias_totals[0] += bias_sums[0][0][0], bias_totals[1] += bias_sums[0][0][2];
     });
     if (p_.partials) WriteTotals(weight_totals, bias_totals);
@@ -145,12 +143,6 @@ class Block : RunPlace {
 
   __device__ static uint32_t Descriptor(const void* tile) {
     return ptx::PanelDescriptor(ptx::ToShared(tile), kPanelBytes);
-  }
-
-  template <typename Visit>
-  __device__ static void ForEachSum(Visit visit) {
-#pragma unroll
-    for (int i = 0; i < 8 * kGroups; ++i) visit(i / 8, i / 4 % 2, i % 4);
   }
 
   // Calls `visit(first row, stage, lap)`.
@@ -171,7 +163,7 @@ class Block : RunPlace {
     auto& bias_row = rows[16 * kGroups];
     const int input = LaneIndex() % 4 * 2, output = WarpIndex() * 16 + LaneIndex() / 4;
     ptx::SyncThreads(1, kWarpgroupSize);  // And so has this one.
-    ForEachSum([&](int g, int j, int i) {
+    ForEachSum<kGroups>([&](int g, int j, int i) {
       rows[input + 16 * g + 8 * j + i % 2][output + i / 2 * 8] = weight_totals[g][j][i];
     });
     if (input == 0) bias_row[output] = bias_totals[0], bias_row[output + 8] = bias_totals[1];

@@ -166,9 +166,7 @@ class Run : public RunPlace {
 };
 
 // Whether short runs pay. In a full wave they cost more to start than they save.
-inline bool LeavesRoom(int64_t blocks, int resident) {
-  return 2 * blocks > resident && 10 * blocks < 8 * resident;
-}
+inline bool LeavesRoom(int64_t blocks, int resident) { return IsOneWave(blocks, resident, 0.8); }
 
 // How many blocks should share a layer. A multiprocessor needs several at once to stay busy, takes
 // as long as all of its own together, and spends about `startup` tiles on starting each.

@@ -11,6 +11,11 @@
 
 namespace jax_ops::batch_fc {
 
+// Whether the blocks all run at once, and take over half of the GPU but at most `most` of it.
+inline bool IsOneWave(int64_t blocks, int resident_blocks, double most = 1) {
+  return 2 * blocks > resident_blocks && blocks <= most * resident_blocks;
+}
+
 struct RunParams : BatchFcArgs {
   int runs, long_runs;  // To a layer. The rest are short, and come after them.
   int long_rows, short_rows;
@@ -26,8 +31,9 @@ struct RunParams : BatchFcArgs {
   void AddShortRuns(int64_t most_runs, int rows, int resident_blocks) {
     constexpr double kShortness = 0.2;
     const int count = std::min<int64_t>(most_runs - runs, CeilDiv(runs, 2));
-    const bool is_one_wave = CeilDiv(2 * layers() * runs, resident_blocks) == 2;
-    if (count == 0 || !is_one_wave || kShortness * long_rows < 2 * rows) return;
+    if (count == 0 || !IsOneWave(layers() * runs, resident_blocks) ||
+        kShortness * long_rows < 2 * rows)
+      return;
     long_rows = RoundUp(static_cast<int64_t>(instances / (runs + kShortness * count)), rows);
     const int64_t rest = instances - int64_t{runs} * long_rows;
     if (rest <= 0 || rest > kMostSplitInstances) return CutIntoRuns(runs, rows);

@@ -1,4 +1,5 @@
-// Moves tiles of 16-bit values in the layout that Hopper's products read (ptx/wgmma.cuh).
+// Moves and multiplies tiles of 16-bit values in the layout that Hopper's products read
+// (ptx/wgmma.cuh).
 #pragma once
 
 #include <cuda.h>
@@ -39,6 +40,20 @@ inline cudaError_t DescribePanels(CUtensorMap& map, const void* array,
              box_extents, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
              CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+// Starts sums = left * transpose(right), over kPanels panels. The left has kTileRows rows.
+template <typename T, int kPanels, int kGroups>
+__device__ void StartPanelProducts(ptx::ProductSums<kGroups>& sums, ptx::SharedAddress left,
+                                   ptx::SharedAddress right, int right_panel_bytes) {
+  const uint32_t a = ptx::PanelDescriptor(left, kPanelBytes);
+  const uint32_t b = ptx::PanelDescriptor(right, right_panel_bytes);
+  ptx::MultiplyRows<T, false>(sums, a, b);
+#pragma unroll
+  for (int step = 1; step < 4 * kPanels; ++step) {
+    ptx::MultiplyRows<T, true>(sums, a + step / 4 * kPanelBytes / 16 + step % 4 * 2,
+                               b + step / 4 * right_panel_bytes / 16 + step % 4 * 2);
+  }
 }
 
 // Writes a warpgroup's kCount groups of 16 columns as a tile. `pack(g, fragments)` rounds a group.

@@ -45,6 +45,19 @@ __device__ uint32_t PackPair(float low, float high) {
   }
 }
 
+// Calls `visit(g, j, i)` for each index of a lane's sums of kGroups 16x16 products.
+template <int kGroups, typename Visit>
+__device__ __forceinline__ void ForEachSum(Visit visit) {
+#pragma unroll
+  for (int g = 0; g < kGroups; ++g) {
+#pragma unroll
+    for (int j = 0; j < 2; ++j) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) visit(g, j, i);
+    }
+  }
+}
+
 // A lane's sums of a 16x16 product, rounded to be the left operand of another.
 template <typename T>
 __device__ void PackSums(const float (&sums)[2][4], uint32_t (&fragments)[4]) {
