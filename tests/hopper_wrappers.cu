@@ -34,7 +34,7 @@ struct Memory {
 };
 
 __device__ void Save(const Scores (&s)[4], float* result) {
-  ForEachScore<4>([&](int g, int j, int i) {
+  ForEachSum<4>([&](int g, int j, int i) {
     const int row = WarpIndex() * 16 + LaneIndex() / 4 + i / 2 * 8;
     result[row * kSize + 16 * g + 8 * j + LaneIndex() % 4 * 2 + i % 2] = s[g][j][i];
   });
