@@ -40,6 +40,12 @@ def _attention(q, k, v, sinks=None, **kw):
     )
 
 
+def _kl_div_rows(x, target, **kw):
+    # The shift makes them about the size of log-probabilities. Without it a row reaches 14, and
+    # its last bit alone moves the second derivatives of `scalar` by more than the tolerance.
+    return jax_ops.kl_div(x - 2, target - 2, reduction="row", log_target=True, **kw)
+
+
 def _linear_distillation(*operands, **kw):
     return jax_ops.linear_distillation_loss(*operands, chunk_size=16, reduction="sum", **kw)
 
@@ -77,9 +83,7 @@ OPERATORS = {
     "kl_div": Operator(
         functools.partial(jax_ops.kl_div, reduction="sum", log_target=True), [(8, 5)] * 2, [0, 0]
     ),
-    "kl_div-rows": Operator(
-        functools.partial(jax_ops.kl_div, reduction="row", log_target=True), [(2, 8, 5)] * 2, [1, 1]
-    ),
+    "kl_div-rows": Operator(_kl_div_rows, [(2, 8, 5)] * 2, [1, 1]),
     "distillation": Operator(
         functools.partial(jax_ops.distillation_loss, beta=0.4, reduction="sum"),
         [(8, 5)] * 2,
