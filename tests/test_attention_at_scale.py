@@ -24,6 +24,9 @@ import jax_ops
 
 pytestmark = pytest.mark.skipif(not HAS_GPU, reason="too large for the emulator")
 
+# Only XLA's answer matters here, not its speed, so it need not compile many variants of a product.
+UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+
 
 def check(batch, tokens, heads, kv_heads, size, kernel=None, **options):
     q, cotangent = (random(seed, (batch, tokens, heads, size), "bfloat16") for seed in (0, 1))
@@ -36,7 +39,7 @@ def check(batch, tokens, heads, kv_heads, size, kernel=None, **options):
 
     if kernel and IS_HOPPER:
         assert kernel in kernels_launched(function(implementation="cuda"), operands, cotangent)
-    plain = jax.jit(function(implementation="xla", precision="highest"))
+    plain = jax.jit(function(implementation="xla", precision="highest"), compiler_options=UNTUNED)
     expected = jax.device_get(plain([x.astype(np.float32) for x in operands], cotangent))
     yardsticks = plain(operands, cotangent)
     for outputs in kernel_results(function(implementation="cuda"), operands, cotangent):
