@@ -126,7 +126,10 @@ def test_the_benchmark_goes_on_when_a_peer_fails_as_it_runs(no_timer):
     def fails(x):
         return jax.pure_callback(lambda _: 1 / 0, x, x)
 
-    case = Case([jax.numpy.ones(3)], 0, abs, {"XLA": fails, "other": abs}, (1, 1))
+    def works(x):  # A callback too: at exit, JAX raises the error of a GPU's last one again.
+        return jax.pure_callback(abs, x, x)
+
+    case = Case([jax.numpy.ones(3)], 0, abs, {"XLA": fails, "other": works}, (1, 1))
     row = _measure.Row("any", "forward", 1, None)
     _measure._fill(row, case)
     assert (list(row.skipped), list(row.times)) == (["XLA"], ["other", "jax_ops"])

@@ -56,6 +56,7 @@ def test_a_program_for_four_gpus_gathers_nothing():
         [sys.executable, Path(__file__).with_name("mock_topology.py")],
         capture_output=True,
         text=True,
+        timeout=600,
     )
     assert done.returncode == 0, done.stdout + done.stderr
 
