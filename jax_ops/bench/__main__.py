@@ -2,7 +2,6 @@
 
 import argparse
 import importlib.util
-import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -33,7 +32,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             parser.error(f"{flag}: the folder {path.parent} does not exist")
     if arguments.plot and not importlib.util.find_spec("matplotlib"):
         parser.error("--plot needs matplotlib: install the `plot` extra")
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs memory too.
     if jax.default_backend() != "gpu":
         parser.error(f"the benchmark needs an NVIDIA GPU, and JAX is on {jax.default_backend()}")
 
