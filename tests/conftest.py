@@ -4,6 +4,7 @@ import os
 # Before JAX starts: test workers share the GPU and the cores, and sharding needs several devices.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("JAX_OPS_PORTABLE", "0")  # See harness.portable_kernels.
 
 import jax
 

@@ -40,14 +40,29 @@ def assert_same_bits(first, second):
         assert np.asarray(a).tobytes() == np.asarray(b).tobytes()
 
 
+@contextlib.contextmanager
+def portable_kernels(only):
+    """Sets JAX_OPS_PORTABLE, by replacing the value that conftest.py gave it before JAX started.
+
+    Adding a variable can free the C environment while one of XLA's threads reads it, which crashes
+    the process. `mock.patch.dict` removes and adds them all.
+    """
+    before = os.environ["JAX_OPS_PORTABLE"]
+    os.environ["JAX_OPS_PORTABLE"] = "1" if only else "0"
+    try:
+        yield
+    finally:
+        os.environ["JAX_OPS_PORTABLE"] = before
+
+
 def kernel_results(function, *arguments):
     """The results on each path through the kernels. Each is run twice, and must not change.
 
     The emulator's second run takes blocks, warps and lanes in the opposite order.
     """
     results = []
-    for portable in ("0", "1") if HAS_GPU else ("1",):
-        with mock.patch.dict(os.environ, JAX_OPS_PORTABLE=portable):
+    for portable in (False, True) if HAS_GPU else (True,):
+        with portable_kernels(portable):
             # Compiled afresh, or a CUDA graph could replay the other path's launches.
             lowered = jax.jit(lambda *a: function(*a)).lower(*arguments)
             assert "custom_call @jax_ops_" in lowered.as_text()

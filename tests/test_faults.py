@@ -2,14 +2,20 @@
 
 import functools
 import math
-import os
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import HAS_GPU, IS_HOPPER, assert_same_bits, kernels_launched, random, with_gradients
+from harness import (
+    HAS_GPU,
+    IS_HOPPER,
+    assert_same_bits,
+    kernels_launched,
+    portable_kernels,
+    random,
+    with_gradients,
+)
 
 import jax_ops
 
@@ -90,9 +96,9 @@ class Step:
         return jax.jit(self.function).lower(*self.arguments).compile(options)
 
 
-@pytest.fixture(params=["0", "1"], ids=["best", "portable"])
+@pytest.fixture(params=[False, True], ids=["best", "portable"])
 def path(request):
-    with mock.patch.dict(os.environ, JAX_OPS_PORTABLE=request.param):
+    with portable_kernels(request.param):
         yield
 
 
