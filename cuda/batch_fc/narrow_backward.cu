@@ -194,8 +194,9 @@ __global__ void __launch_bounds__(kThreads, 2)
     if (p.weight_grad) weight_grad.Add(p, x, grad, rows);
     if (p.bias_grad) bias_grad.Add(p, grad, rows);
     __syncthreads();  // dx is written, and these tiles have been read.
-    prefetch(done + 2 * p.tile_rows, odd);
+    // Before the loads, which can fill the memory queue and would hold the stores up.
     if (p.x_grad) x_grad_rows.Store(x_grad, rows);
+    prefetch(done + 2 * p.tile_rows, odd);
   }
 
   if (!p.partials) return;

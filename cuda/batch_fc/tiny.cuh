@@ -15,6 +15,8 @@ namespace jax_ops::batch_fc::tiny {
 inline constexpr int kWarps = 4, kThreads = kWarps * kWarpSize;
 inline constexpr int kQuad = 4, kLaneRows = 2, kRowsAtOnce = kLaneRows * kWarpSize;
 inline constexpr int kTileBytes = 6144;  // Of x and y together, if rows are short enough.
+template <typename T>
+inline constexpr int kQuadPiece = std::min(kQuad, kVectorSize<T>);  // Elements in one access.
 template <typename S>
 inline constexpr int kUnroll = sizeof(S) == 4 ? 2 : 1;  // float64 has no registers to spare.
 
@@ -112,7 +114,7 @@ class Tile {
   // Sets the first `count` values, or with kWhole all four.
   template <bool kWhole>
   __device__ static void ReadQuad(ptx::SharedAddress place, int count, S* values) {
-    constexpr int kPiece = kWhole ? std::min(kQuad, N) : 1;
+    constexpr int kPiece = kWhole ? kQuadPiece<T> : 1;
 #pragma unroll
     for (int i = 0; i < kQuad; i += kPiece) {
       if (!kWhole && i >= count) continue;
@@ -136,7 +138,7 @@ class Tile {
         }
       }
     };
-    if (shape_.has_quads) return write.template operator()<std::min(kQuad, N)>(kColumns);
+    if (shape_.has_quads) return write.template operator()<kQuadPiece<T>>(kColumns);
     write.template operator()<1>(shape_.width - column);
   }
 
@@ -227,16 +229,28 @@ class Run : public RunPlace {
         for (int i = 0; i < kColumns; i += kQuad)
           Tile<S>::template ReadQuad<true>(place + i * sizeof(S), kQuad, weights + i);
       };
-#pragma unroll kUnroll < S>
-      for (int k = 0; k < depth; ++k, left += sizeof(T), right += pitch) {
-        read_weights(right);
+      const auto add_products = [&]<int kDepth>() {
+        Vector<T, kDepth> values[kLaneRows];
 #pragma unroll
-        for (int r = 0; r < kLaneRows; ++r) {
-          const S value =
-              static_cast<S>(ptx::LoadShared<T>(left + r * kWarpSize * tile.shape().pitch));
+        for (int r = 0; r < kLaneRows; ++r)
+          values[r] = ptx::LoadShared<Vector<T, kDepth>>(left + r * kWarpSize * tile.shape().pitch);
+        left += kDepth * sizeof(T);
 #pragma unroll
-          for (int i = 0; i < kColumns; ++i) sums[r][i] += value * weights[i];
+        for (int k = 0; k < kDepth; ++k, right += pitch) {
+          read_weights(right);
+#pragma unroll
+          for (int i = 0; i < kLaneRows * kColumns; ++i)
+            sums[i / kColumns][i % kColumns] += values[i / kColumns][k] * weights[i % kColumns];
         }
+      };
+      // Single elements of such rows share banks. Only this product has registers for more.
+      if (kTransposed && tile.shape().has_quads) {
+#pragma unroll 1
+        for (int k = 0; k < depth; k += kQuadPiece<T>)
+          add_products.template operator()<kQuadPiece<T>>();
+      } else {
+#pragma unroll kUnroll < S>
+        for (int k = 0; k < depth; ++k) add_products.template operator()<1>();
       }
       if (!kTransposed) {
         read_weights(right);
