@@ -40,6 +40,9 @@ struct Reach {
   int32_t begin, end, has_holes;
 };
 
+// What a block of queries and a block of keys have between them, over all heads.
+enum TileContents : uint32_t { kSomeVisible = 1, kSomeHidden = 2 };
+
 // An array that broadcasts to [batch, kv_heads * group, queries, keys]. Strides are in elements.
 struct PairArray {
   Shared whole;
@@ -74,11 +77,14 @@ struct AttentionArgs {
   const int32_t *query_ids, *key_ids;  // [batch, queries] and [batch, keys], or both null.
   Shared query_offset;                 // [batch] int32, or absent.
   IdBounds* id_bounds;  // Workspace, [batch, id_blocks()], the queries' blocks first; or null.
+  // Workspace, or null. Where runs of tiles differ by the data, blocks draw them from this counter.
+  unsigned* runs_drawn;
 
   // Only the general kernels take these. Each may be absent.
   const Reach* key_ranges;    // [batch, queries], inside the window.
   const Reach* query_ranges;  // [batch, keys]: the same pairs, from the keys' side.
   PairArray mask;             // Says which pairs are the holes.
+  uint32_t* mask_tiles;       // Workspace, [batch, query blocks, key blocks] of TileContents.
   PairArray bias;
   float* bias_grad;                       // Like the bias, which then has every key.
   const float* dropout_rate;              // [batch]
@@ -120,8 +126,9 @@ struct AttentionArgs {
     return CeilDiv(queries, kIdBlockTokens) + CeilDiv(keys, kIdBlockTokens);
   }
   int head_size() const { return std::max(key.row_bytes, value.row_bytes) / SizeOf(type); }
+  bool ChangesWeights() const { return bias.whole.data || dropout_rate; }
   bool IsGeneral() const {
-    return key_ranges || bias.whole.data || dropout_rate || head_size() > kMaxUsualHeadSize;
+    return key_ranges || ChangesWeights() || head_size() > kMaxUsualHeadSize;
   }
   // XLA may pass a slice of a larger array in place, wherever it starts.
   bool IsAligned() const {
@@ -135,7 +142,7 @@ struct AttentionArgs {
 // What the fastest kernels need. Given less, the launchers choose others.
 struct AttentionWorkspace {
   int splits;
-  bool has_id_bounds, has_tile_sums;
+  bool has_id_bounds, has_tile_sums, has_mask_tiles;
 };
 
 AttentionWorkspace PlanAttentionWorkspace(const AttentionArgs& args, const Device& device);

@@ -1,7 +1,7 @@
 // Axes: t queries, s keys, k key heads, g query heads per key head, h and v head sizes,
 // x the three parts of a packed array, p splits, b blocks of ids, w the two words of their bounds,
 // r tiles of rows, e the words of their sums, d the two words of a denominator, q the three of a
-// Reach, m and n the queries and keys of a mask, i and j those of a bias.
+// Reach, m and n the queries and keys of a mask, i and j those of a bias, y and z their blocks.
 
 #include <climits>
 
@@ -139,6 +139,11 @@ void TakeWorkspace(Call& call, AttentionArgs& args) {
   args.id_bounds =
       static_cast<IdBounds*>(call.Workspace("id_bounds", "bw", DType::kInt32, wanted.has_id_bounds,
                                             {{'b', 0, "ts", kIdBlockTokens}, {'w', 2}}));
+  args.mask_tiles = static_cast<uint32_t*>(
+      call.Workspace("mask_tiles", "yz", DType::kInt32, wanted.has_mask_tiles,
+                     {{'y', 0, "t", kIdBlockTokens}, {'z', 0, "s", kIdBlockTokens}}));
+  args.runs_drawn = static_cast<unsigned*>(
+      call.Workspace("runs_drawn", "", DType::kInt32, args.id_bounds || args.mask_tiles));
   if (args.out_grad.data) {
     const int tile_tokens = std::max(args.summed_tile_rows() / args.group, 1);
     args.tile_sums = call.Workspace("tile_records", "kre", DType::kFloat32, wanted.has_tile_sums,

@@ -15,9 +15,11 @@ cudaError_t LaunchKeyValueGrad(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchBiasGrad(const AttentionArgs& args, const Queue& queue);
 
 cudaError_t LaunchIdBounds(const AttentionArgs& args, const Queue& queue);
+cudaError_t LaunchMaskTiles(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchHopperForward(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchHopperQueryGrad(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchHopperKeyValueGrad(const AttentionArgs& args, const Queue& queue);
+cudaError_t LaunchHopperBiasGrad(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchHopperOnePassBackward(const AttentionArgs& args, const Queue& queue);
 
 bool FitsHopperNarrowBackward(const AttentionArgs& args, const Device& device);

@@ -49,6 +49,10 @@ class Pairs {
     return bits;
   }
 
+  __device__ static constexpr Bits BitOf(int g, int j, int i) { return 1u << (8 * g + 4 * j + i); }
+  // Those of one of the two own indices.
+  __device__ static constexpr Bits RowBits(int half) { return kAll & 0x33333333u << 2 * half; }
+
   __device__ static void Fill(Scores (&s)[kGroups], Bits bits, float value) {
     ForEachSum<kGroups>([&](int g, int j, int i) {
       if (bits & BitOf(g, j, i)) s[g][j][i] = value;
@@ -68,14 +72,9 @@ class Pairs {
     return outside | Select([&](int row, int key) { return !mask[IndexIn(p_.mask, row, key)]; });
   }
 
-  // To transformed scores.
-  __device__ void AddBias(Scores (&s)[kGroups], const Logits& logits) const {
-    if (!p_.bias.whole.data) return;
-    // A type's minimum must stay finite, as a score and as a logit in base 2.
-    const float unit = logits.bias_unit;
-    const float least = fmaxf(-2.3e38f * unit, -3.3e38f);
+  // Clamped.
+  __device__ void LoadBias(Scores (&biases)[kGroups], const Logits& logits) const {
     const int64_t first = p_.by_bias_repeat.Divide(sequence_) * p_.bias.size;
-    Scores biases[kGroups];
     const auto load = [&]<typename T>(const T* array) {
       ForEach([&](int g, int j, int i, int row, int key) {
         biases[g][j][i] = BitCast<float>(uint32_t{array[first + IndexIn(p_.bias, row, key)]});
@@ -87,11 +86,18 @@ class Pairs {
             : load(static_cast<const uint16_t*>(p_.bias.whole.data));
     ForEachSum<kGroups>([&](int g, int j, int i) {
       const auto bits = BitCast<uint32_t>(biases[g][j][i]);
-      const float bias =
-          is_half ? Vector<__half, 2>{{bits}}[0] : BitCast<float>(bits << (is_wide ? 0 : 16));
-      const float scaled = bias * unit;
-      s[g][j][i] += scaled < least && bias != -kInfinity<float> ? least : scaled;
+      biases[g][j][i] = logits.Clamp(is_half ? Vector<__half, 2>{{bits}}[0]
+                                             : BitCast<float>(bits << (is_wide ? 0 : 16)));
     });
+  }
+
+  // To transformed scores.
+  __device__ void AddBias(Scores (&s)[kGroups], const Logits& logits) const {
+    if (!p_.bias.whole.data) return;
+    Scores biases[kGroups];
+    LoadBias(biases, logits);
+    ForEachSum<kGroups>(
+        [&](int g, int j, int i) { logits.AddClamped(s[g][j][i], biases[g][j][i]); });
   }
 
   // The same hash as jax_ops/_attention/dropout.py.
@@ -115,8 +121,6 @@ class Pairs {
   }
 
  private:
-  __device__ static constexpr Bits BitOf(int g, int j, int i) { return 1u << (8 * g + 4 * j + i); }
-
   __device__ int64_t IndexIn(const PairArray& array, int row, int key) const {
     const auto [token, member] = p_.by_group.DivMod(row);
     return array.Offset(head_ * p_.group + member, token) + key * array.key_stride;

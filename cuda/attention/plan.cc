@@ -17,8 +17,11 @@ bool RunsOnHopper(const AttentionArgs& args, const Device& device) {
       int64_t{args.batch} * args.kv_heads * CeilDiv(std::max(args.rows(), args.keys), 32);
   const bool fits =
       SizeOf(args.type) == 2 && args.group <= 64 && tiles < (1 << 30) && args.IsAligned();
+  // Beside larger heads, shared memory has no room for a bias.
+  const bool has_form = args.head_size() <= (args.ChangesWeights() ? 128 : kMaxUsualHeadSize) &&
+                        args.bias.size <= INT_MAX;
   // A few rows, as in decoding, would leave most of a tile empty.
-  return kHasHopperKernels && device.is_hopper() && fits && args.rows() > 64 && !args.IsGeneral();
+  return kHasHopperKernels && device.is_hopper() && fits && has_form && args.rows() > 64;
 }
 
 // How many blocks should share each window, so that a few queries still fill the GPU.
@@ -41,7 +44,8 @@ bool RefinesDelta(const AttentionArgs& args) {
 
 bool SuitsOnePass(const AttentionArgs& args) {
   return args.query_grad.data && HasKeyOrValueGrad(args) && !args.full_precision &&
-         !args.query_ids && std::max(args.key.row_bytes, args.value.row_bytes) <= 256 &&
+         !args.query_ids && !args.IsGeneral() &&
+         std::max(args.key.row_bytes, args.value.row_bytes) <= 256 &&
          std::min<int64_t>(args.left + args.right + 1, args.keys) >= kLeastOnePassWindow;
 }
 
@@ -55,9 +59,20 @@ cudaError_t LaunchTwoPasses(Launcher query_grad, Launcher key_value_grad, Attent
     if (const cudaError_t error = query_grad(first, queue)) return error;
     args.query_pass = QueryPass::kGradientOnly;
   }
-  if (const cudaError_t error = query_grad(args, queue)) return error;
+  if (args.query_grad.data || args.query_pass == QueryPass::kWhole) {
+    if (const cudaError_t error = query_grad(args, queue)) return error;
+  }
   args.query_pass = QueryPass::kWhole;
   return HasKeyOrValueGrad(args) ? key_value_grad(args, queue) : cudaSuccess;
+}
+
+// What tells Hopper's passes which tiles they can skip.
+cudaError_t LaunchSummaries(const AttentionArgs& args, const Queue& queue) {
+  if constexpr (kHasHopperKernels) {
+    const cudaError_t error = args.id_bounds ? LaunchIdBounds(args, queue) : cudaSuccess;
+    return error || !args.mask_tiles ? error : LaunchMaskTiles(args, queue);
+  }
+  return cudaSuccess;
 }
 
 }  // namespace
@@ -66,7 +81,8 @@ AttentionWorkspace PlanAttentionWorkspace(const AttentionArgs& args, const Devic
   if (!RunsOnHopper(args, device)) return {.splits = args.out_grad.data ? 1 : CountSplits(args)};
   return {.splits = 1,
           .has_id_bounds = args.query_ids && args.left + args.right >= kLeastSkippingWindow,
-          .has_tile_sums = SuitsOnePass(args)};
+          .has_tile_sums = SuitsOnePass(args),
+          .has_mask_tiles = args.mask.whole.data != nullptr};
 }
 
 const char* WhyXlaIsFaster(const AttentionArgs& args) {
@@ -78,7 +94,7 @@ const char* WhyXlaIsFaster(const AttentionArgs& args) {
 cudaError_t LaunchAttentionForward(const AttentionArgs& args, const Queue& queue) {
   if constexpr (kHasHopperKernels) {
     if (RunsOnHopper(args, queue.device)) {
-      const cudaError_t error = args.id_bounds ? LaunchIdBounds(args, queue) : cudaSuccess;
+      const cudaError_t error = LaunchSummaries(args, queue);
       return error ? error : LaunchHopperForward(args, queue);
     }
   }
@@ -88,13 +104,15 @@ cudaError_t LaunchAttentionForward(const AttentionArgs& args, const Queue& queue
 cudaError_t LaunchAttentionBackward(const AttentionArgs& args, const Queue& queue) {
   if constexpr (kHasHopperKernels) {
     if (RunsOnHopper(args, queue.device)) {
-      if (HasKeyOrValueGrad(args) && !RefinesDelta(args) &&
+      if (HasKeyOrValueGrad(args) && !RefinesDelta(args) && !args.IsGeneral() &&
           FitsHopperNarrowBackward(args, queue.device))
         return LaunchHopperNarrowBackward(args, queue);
       if (args.tile_sums) return LaunchHopperOnePassBackward(args, queue);
-      const cudaError_t error = args.id_bounds ? LaunchIdBounds(args, queue) : cudaSuccess;
-      return error ? error
-                   : LaunchTwoPasses(LaunchHopperQueryGrad, LaunchHopperKeyValueGrad, args, queue);
+      cudaError_t error = LaunchSummaries(args, queue);
+      if (!error)
+        error = LaunchTwoPasses(LaunchHopperQueryGrad, LaunchHopperKeyValueGrad, args, queue);
+      if (error || !args.bias_grad) return error;
+      return (args.bias.token_stride ? LaunchHopperBiasGrad : LaunchBiasGrad)(args, queue);
     }
   }
   const cudaError_t error = LaunchTwoPasses(LaunchQueryGrad, LaunchKeyValueGrad, args, queue);

@@ -18,8 +18,11 @@ class Ranges {
     return p.key_ranges ? OfToken(p, TokenOf(p, index)) : BandOf(p).Of(p, index);
   }
 
-  __device__ bool HasHoles(const Problem& p, int index) const {
-    return p.key_ranges && ReachOf(p, TokenOf(p, index)).has_holes;
+  __device__ bool HasHoles(const Problem& p, int first, int count) const {
+    if (!p.key_ranges) return false;
+    bool any = false;
+    ForEachToken(p, first, count, [&](int token) { any |= ReachOf(p, token).has_holes; });
+    return __any_sync(kAllLanes, any);
   }
 
   __device__ Ranges<Other(kOwn)> Reversed() const { return Ranges<Other(kOwn)>(sequence_); }
@@ -33,7 +36,8 @@ class Ranges {
   __device__ Range Union(const Problem& p, int first, int count) const {
     if (!p.key_ranges) return BandOf(p).Union(p, first, count);
     Range all{INT_MAX, 0};
-    ForEachToken(p, first, count, [&](Range range) {
+    ForEachToken(p, first, count, [&](int token) {
+      const Range range = OfToken(p, token);
       if (range.begin < range.end) all = {min(all.begin, range.begin), max(all.end, range.end)};
     });
     const int end = LaneMax(all.end);
@@ -43,10 +47,11 @@ class Ranges {
   __device__ Range Intersection(const Problem& p, int first, int count) const {
     if (!p.key_ranges) return BandOf(p).Intersection(p, first, count);
     Range all{0, INT_MAX};
-    ForEachToken(p, first, count, [&](Range range) {
+    ForEachToken(p, first, count, [&](int token) {
+      const Range range = OfToken(p, token);
       all = {max(all.begin, range.begin), min(all.end, range.end)};
     });
-    return {LaneMax(all.begin), -LaneMax(-all.end)};
+    return {Uniform(LaneMax(all.begin)), Uniform(-LaneMax(-all.end))};
   }
 
  private:
@@ -76,8 +81,9 @@ class Ranges {
   __device__ void ForEachToken(const Problem& p, int first, int count, Visit visit) const {
     const int last = TokenOf(p, first + count - 1);
 #pragma unroll 1
-    for (int token = TokenOf(p, first) + LaneIndex(); token <= last; token += kWarpSize)
-      visit(OfToken(p, token));
+    for (int token = TokenOf(p, first) + ptx::Opaque(LaneIndex()); token <= last;
+         token += kWarpSize)
+      visit(token);
   }
 
   friend class Ranges<Other(kOwn)>;

@@ -25,6 +25,7 @@ struct Logits {
   // are then rebased: the shift is subtracted from them first, with no multiply-add.
   float large;
   float bias_unit;  // A bias of 1, as a score.
+  float least_bias;
   const float* scale_factor;
   bool capped, transformed;
 
@@ -35,8 +36,18 @@ struct Logits {
         transformed(capped || scale_factor || args.scale < 1e-30f || args.scale > 1e30f) {
     factor = kLog2E * (capped ? args.soft_cap : transformed ? 1 : args.scale);
     inverse_factor = 1 / factor, bias_unit = kLog2E / factor;
+    least_bias = std::max(-2.3e38, -3.3e38 / bias_unit);
     headroom = (kSlack - 1) * inverse_factor;
     inner = capped ? args.scale / args.soft_cap : args.scale;
+  }
+
+  // A type's minimum must stay finite, as a score and as a logit in base 2. The tiny multiple
+  // brings back -inf and NaN.
+  __device__ float Clamp(float bias) const {
+    return fmaf(bias, 0x1p-126f, fmaxf(bias, least_bias));
+  }
+  __device__ void AddClamped(float& score, float bias) const {
+    score = fmaf(bias, bias_unit, score);
   }
 
   template <bool kExact, int kGroups>

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <climits>
 
 #include "arch/sm80/ptx.cuh"
 #include "attention/api.h"
@@ -16,19 +17,44 @@ enum class Side { kQueries, kKeys };
 
 constexpr Side Other(Side side) { return side == Side::kQueries ? Side::kKeys : Side::kQueries; }
 
+// The query offset plus a constant, kept between -queries and keys with no 64-bit arithmetic.
+class WindowEdge {
+ public:
+  WindowEdge(const AttentionArgs& args, int64_t shift) {
+    const auto clamp = [](int64_t x, int least, int most) {
+      return std::clamp<int64_t>(x, least, most);
+    };
+    least_ = clamp(-args.queries - shift, INT_MIN, INT_MAX),
+    most_ = clamp(args.keys - shift, INT_MIN, INT_MAX);
+    shift_ = clamp(least_ + shift, -args.queries, args.keys) - least_;
+  }
+
+  __device__ int At(int offset) const { return min(max(offset, least_), most_) + shift_; }
+
+ private:
+  int least_, most_;
+  unsigned shift_;
+};
+
 // The arguments, with what is worth computing once on the host.
 struct Problem : AttentionArgs {
   Divisor by_group, by_offset_repeat;
+  WindowEdge first_key, last_key;  // Of query 0.
   bool aligned;
-  bool may_have_unused;  // See Band::IsUnused.
+  bool may_have_unused;   // See Band::IsUnused.
+  bool has_aligned_bias;  // Each of its rows is whole pieces of 16 bytes.
   Divisor by_mask_repeat, by_bias_repeat;
 
   explicit Problem(const AttentionArgs& args)
       : AttentionArgs(args),
         by_group(group),
         by_offset_repeat(query_offset.repeat),
+        first_key(args, -left),
+        last_key(args, right),
         aligned(IsAligned()),
         may_have_unused(query_ids || key_ranges || query_offset.data || queries != keys),
+        has_aligned_bias(bias.key_stride && int64_t{keys} * SizeOf(bias.type) % 16 == 0 &&
+                         AreAligned(16, bias.whole.data)),
         by_mask_repeat(mask.whole.repeat),
         by_bias_repeat(bias.whole.repeat) {}
 
@@ -108,11 +134,18 @@ struct Range {
   int begin, end;
 };
 
-// A team's share of `tiles`, which are cut as evenly as can be.
-__device__ inline Range ShareOf(int team, int teams, int tiles) {
-  const int least = tiles / teams, extra = tiles % teams, begin = team * least + min(team, extra);
-  return {begin, begin + least + (team < extra)};
-}
+// Tiles, cut among teams as evenly as can be.
+struct Shares {
+  int least, extra;
+
+  Shares() = default;
+  Shares(int tiles, int teams) : least(tiles / teams), extra(tiles % teams) {}
+
+  __device__ Range Of(int team) const {
+    const int begin = team * least + min(team, extra);
+    return {begin, begin + least + (team < extra)};
+  }
+};
 
 // The window of one sequence: own token t meets streamed tokens t + lower to t + upper.
 template <Side kOwn>
@@ -123,11 +156,8 @@ struct Band {
   __device__ Band(int lower, int upper) : lower(lower), upper(upper) {}
   __device__ Band(const Problem& p, int sequence) {
     const auto* offsets = static_cast<const int32_t*>(p.query_offset.data);
-    const int64_t offset = offsets ? offsets[p.by_offset_repeat.Divide(sequence)] : 0;
-    const auto clamp = [&](int64_t shift) {
-      return static_cast<int>(min(max(shift, int64_t{-p.queries}), int64_t{p.keys}));
-    };
-    const int first = clamp(offset - p.left), last = clamp(offset + p.right);
+    const int offset = offsets ? offsets[p.by_offset_repeat.Divide(sequence)] : 0;
+    const int first = p.first_key.At(offset), last = p.last_key.At(offset);
     lower = kOwn == Side::kQueries ? first : -last;
     upper = kOwn == Side::kQueries ? last : -first;
   }
@@ -166,6 +196,11 @@ struct Band {
 // Element [j][i] has the own index lane / 4 + 8 * (i / 2),
 // and the streamed index 8 * j + 2 * (lane % 4) + i % 2.
 using Scores = float[2][4];
+
+// The streamed index of element [j][i] of group g, counted from the first group's start.
+__device__ inline int ColumnOf(int g, int j, int i) {
+  return 16 * g + 8 * j + LaneIndex() % 4 * 2 + i % 2;
+}
 
 // Of 16 scalars in shared memory, the one for the streamed index of element [j][i].
 __device__ inline float ColumnScalar(const void* scalars, int j, int i) {

@@ -19,6 +19,7 @@ from harness import (
     random,
     with_gradients,
 )
+from test_dot_product_attention import check as check_every_option
 
 import jax_ops
 
@@ -149,3 +150,32 @@ def test_narrow_backward_with_only_some_gradients(wanted):
 
     every = jax.grad(loss, (0, 1, 2))(*operands)
     assert_same_bits(jax.grad(loss, wanted)(*operands), [every[i] for i in wanted])
+
+
+POSITION = np.arange(1304)
+IS_CAUSAL = POSITION[:, None] >= POSITION
+BLOCKS = (random(8, (2, 1, 7, 7)) > 0).repeat(200, 2).repeat(200, 3)[..., :1304, :1304]
+LONG_MASKS = {
+    "causal": IS_CAUSAL,
+    "first-keys-and-a-window": IS_CAUSAL & ((POSITION < 4) | (POSITION[:, None] - POSITION < 300)),
+    "blocks": BLOCKS,
+}
+
+
+@pytest.mark.parametrize(("size", "heads"), [(64, (7, 1)), (128, (2, 2)), (256, (2, 1))])
+@pytest.mark.parametrize("name", LONG_MASKS)
+def test_masks_that_hide_whole_tiles(name, size, heads):
+    check_every_option(1304, heads=heads, size=size, mask=LONG_MASKS[name])
+
+
+@pytest.mark.parametrize(("size", "heads"), [(64, (3, 1)), (128, (2, 2))])
+@pytest.mark.parametrize("bias_type", ["bfloat16", "float16", "float32"])
+def test_a_bias_that_is_copied_ahead_of_skipped_tiles(bias_type, size, heads):
+    options = {"bias": (heads[0], 1304, 1304), "bias_type": bias_type, "mask": BLOCKS}
+    check_every_option(1304, heads=heads, size=size, **options)
+
+
+def test_more_padded_runs_than_blocks():
+    lengths = np.random.default_rng(0).integers(0, 321, 24)
+    options = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths, "dropout_rate": 0.25}
+    check_every_option(320, batch=24, heads=(8, 8), size=16, bias=(8, 320, 320), **options)

@@ -372,8 +372,7 @@ __global__ void __launch_bounds__(32 * kMostWarps<Pass>, Pass::kMinBlocks)
       return p.Ids<kOwn>(place.sequence)[p.Locate<kOwn>(index).quotient];
     });
     bool has_holes = false;
-    if constexpr (Pass::kGeneral)
-      has_holes = __any_sync(kAllLanes, step.band.HasHoles(p, place.first + LaneIndex() % 16));
+    if constexpr (Pass::kGeneral) has_holes = step.band.HasHoles(p, place.first, 16);
     const Range window = step.band.Union(p, place.first, 16);
     const int window_end = has_rows && window.begin < window.end ? CeilDiv(window.end, 16) : 0;
     const auto prefetch_next_tile = [&] {

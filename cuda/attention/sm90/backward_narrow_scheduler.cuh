@@ -29,19 +29,21 @@ struct StepPlan {
   int rows;                  // To a tile, which holds whole tokens.
   Divisor key_tiles, heads;  // To a sequence.
   int teams;                 // Of a block for each head, which between them read whole tokens.
+  Shares shares;
 
   StepPlan(const AttentionArgs& args, int multiprocessors)
       : rows(kTileRows / args.group * args.group),
         key_tiles(CeilDiv(args.keys, kTileRows)),
         heads(args.kv_heads),
         teams(CountRuns(args.batch * key_tiles.value(), args.kv_heads, multiprocessors,
-                        kLiveKeyTiles - 1, INT_MAX)) {}
+                        kLiveKeyTiles - 1, INT_MAX)),
+        shares(args.batch * key_tiles.value(), teams) {}
 
   // Calls `visit(step)` for each of the block's steps.
   template <typename Visit>
   __device__ void ForEachStep(const Problem& p, Visit visit) const {
     const auto [team, head] = heads.DivMod(blockIdx.x);
-    const Range share = ShareOf(team, teams, p.batch * key_tiles.value());
+    const Range share = shares.Of(team);
     for (int next = share.begin, left = share.end - next; left > 0;) {
       const auto [sequence, tile] = key_tiles.DivMod(next);
       const int count = min(left, key_tiles.value() - tile);

@@ -12,9 +12,10 @@ namespace {
 // values. The stream brings the latter first, because it is freed first.
 constexpr int kOwnForScores = 0, kOwnForGrads = 1, kStreamedForGrads = 0, kStreamedForScores = 1;
 
-template <typename WarpgroupMma, Side kOwn_, int kConsumers_>
+template <typename WarpgroupMma, Form kForm_, Side kOwn_, int kConsumers_>
 struct BackwardPass {
   using Mma = WarpgroupMma;
+  static constexpr Form kForm = kForm_;
   static constexpr Side kOwn = kOwn_;
   static constexpr bool kIsBackward = true;
   static constexpr int kConsumers = kConsumers_;
@@ -23,7 +24,7 @@ struct BackwardPass {
 
 // Calls `meanwhile()` while the tensor cores work.
 template <bool kWithGrads, typename Pass, typename Meanwhile>
-__device__ void MultiplyPairs(const Work<Pass>& work, const typename Work<Pass>::Tile& tile,
+__device__ void MultiplyPairs(Work<Pass>& work, const typename Work<Pass>::Tile& tile,
                               Scores (&s)[4], Scores (&grad)[4], Meanwhile meanwhile) {
   using Mma = typename Pass::Mma;
   const ptx::SharedAddress for_grads = work.Await(tile, kStreamedForGrads);
@@ -33,13 +34,14 @@ __device__ void MultiplyPairs(const Work<Pass>& work, const typename Work<Pass>:
   Mma::StartRowProducts(s, work.Own(kOwnForScores), for_scores);
   ptx::CommitProducts();
   meanwhile();
+  work.DrawDropout(tile);
   ptx::WaitForProducts();
   ptx::Pin(s);
-  if (kWithGrads) ptx::Pin(grad);
+  if (kWithGrads) ptx::Pin(grad), work.UndoDropout(grad);
 }
 
-template <typename Mma, int kConsumers>
-struct QueryGradPass : BackwardPass<Mma, Side::kQueries, kConsumers> {
+template <typename Mma, Form kForm, int kConsumers>
+struct QueryGradPass : BackwardPass<Mma, kForm, Side::kQueries, kConsumers> {
   static constexpr int kOwnArrays = 2, kResults = 1;
 
   // This lane's share of each row's sum of out * out_grad. Shared memory has no room for out.
@@ -68,7 +70,7 @@ struct QueryGradPass : BackwardPass<Mma, Side::kQueries, kConsumers> {
   }
 
   // Makes the rows' delta, and writes it.
-  __device__ static void SumDelta(const Work<QueryGradPass>& work, const ScoredRows& rows,
+  __device__ static void SumDelta(Work<QueryGradPass>& work, const ScoredRows& rows,
                                   const float (&shift)[2], float (&delta)[2]) {
     const Problem& p = work.p;
     const bool is_all = p.query_pass == QueryPass::kDeltaOnly;
@@ -77,6 +79,10 @@ struct QueryGradPass : BackwardPass<Mma, Side::kQueries, kConsumers> {
     if (is_all || (Mma::kPanels == 2 && work.params.holds_window)) {
       auto tile = work.FirstTile();
       for (int left = work.tiles; left > 0; --left, tile = work.After(tile)) {
+        if (!work.Enter(tile)) {
+          if (is_all) work.Skip(tile);
+          continue;
+        }
         Scores s[4], grad[4];
         MultiplyPairs<true>(work, tile, s, grad, [] {});
         AddToDelta(p, work.params.logits, rows, s, grad, [&] { work.Hide(tile, s); }, shift, delta);
@@ -98,7 +104,7 @@ struct QueryGradPass : BackwardPass<Mma, Side::kQueries, kConsumers> {
     return work.p.delta[work.p.FirstStatistic(place.sequence, place.head) + place.Index(half)];
   }
 
-  __device__ static void Run(const Work<QueryGradPass>& work) {
+  __device__ static void Run(Work<QueryGradPass>& work) {
     const Problem& p = work.p;
     const bool refines = p.query_pass == QueryPass::kGradientOnly;
     float shift[2], delta[2];
@@ -116,9 +122,8 @@ struct QueryGradPass : BackwardPass<Mma, Side::kQueries, kConsumers> {
     typename Mma::Sums query_grad;
     auto tile = work.FirstTile();
     for (int left = work.tiles; left > 0; --left, tile = work.After(tile)) {
-      if (!work.params.stores[0]) {
-#pragma unroll
-        for (int array = 0; array < 2; ++array) work.Await(tile, array), work.Free(tile, array);
+      if (!work.params.stores[0] || !work.Enter(tile)) {
+        work.Skip(tile);
         continue;
       }
       Scores s[4], grad[4];
@@ -148,15 +153,19 @@ struct QueryGradPass : BackwardPass<Mma, Side::kQueries, kConsumers> {
 };
 
 // At head size 256 the registers hold only one of the two gradients.
-template <typename Mma, int kConsumers, bool kKeyGrad, bool kValueGrad>
-struct KeyValueGradPass : BackwardPass<Mma, Side::kKeys, kConsumers> {
+template <typename Mma, Form kForm, int kConsumers, bool kKeyGrad, bool kValueGrad>
+struct KeyValueGradPass : BackwardPass<Mma, kForm, Side::kKeys, kConsumers> {
   static constexpr int kOwnArrays = 1 + kKeyGrad;
   static constexpr int kResults = kKeyGrad + kValueGrad;
 
-  __device__ static void Run(const Work<KeyValueGradPass>& work) {
+  __device__ static void Run(Work<KeyValueGradPass>& work) {
     typename Mma::Sums key_grad, value_grad;
     auto tile = work.FirstTile();
     for (int left = work.tiles; left > 0; --left, tile = work.After(tile)) {
+      if (!work.Enter(tile)) {
+        work.Skip(tile);
+        continue;
+      }
       Scores s[4], grad[4];
       if (!kKeyGrad) memset(grad, 0, sizeof(grad));
       ScoredRows rows{work.job().sequence, work.job().head, tile.first};
@@ -169,6 +178,7 @@ struct KeyValueGradPass : BackwardPass<Mma, Side::kKeys, kConsumers> {
             return BackwardShift(work.Statistic(tile, ScalarLayout::kLse, g, j, i));
           },
           [&](int g, int j, int i) { return work.Statistic(tile, ScalarLayout::kDelta, g, j, i); });
+      work.Drop(s);
       const typename Mma::Weights probabilities(kValueGrad ? s : grad),
           score_grads(kKeyGrad ? grad : s);
 
@@ -187,6 +197,7 @@ struct KeyValueGradPass : BackwardPass<Mma, Side::kKeys, kConsumers> {
       work.Free(tile, kStreamedForScores);
     }
     key_grad.Scale(work.p.Scale(work.job().sequence));
+    if (kForm == Form::kGeneral) value_grad.Scale(work.KeptScale());
     work.FinishReading();
     if (kKeyGrad) key_grad.Stage(work.Own(0));
     if (kValueGrad) value_grad.Stage(work.Own(kResults - 1));
@@ -196,19 +207,19 @@ struct KeyValueGradPass : BackwardPass<Mma, Side::kKeys, kConsumers> {
 }  // namespace
 
 cudaError_t LaunchHopperQueryGrad(const AttentionArgs& args, const Queue& queue) {
-  return DispatchPanels(args, [&]<typename T, int kPanels>() {
-    return LaunchPipeline<QueryGradPass<WarpgroupMma<T, kPanels>, kPanels == 1 ? 3 : 2>>(
+  return DispatchForm(args, [&]<typename T, int kPanels, Form kForm>() {
+    return LaunchPipeline<QueryGradPass<WarpgroupMma<T, kPanels>, kForm, kPanels == 1 ? 3 : 2>>(
         "sm90/query_grad", args, {args.query, args.out_grad}, {args.value, args.key},
         {args.query_grad}, queue);
   });
 }
 
 cudaError_t LaunchHopperKeyValueGrad(const AttentionArgs& args, const Queue& queue) {
-  return DispatchPanels(args, [&]<typename T, int kPanels>() {
+  return DispatchForm(args, [&]<typename T, int kPanels, Form kForm>() {
     const auto launch = [&]<int kConsumers, bool kKeyGrad, bool kValueGrad>(
                             std::initializer_list<HeadArray> results) {
       return LaunchPipeline<
-          KeyValueGradPass<WarpgroupMma<T, kPanels>, kConsumers, kKeyGrad, kValueGrad>>(
+          KeyValueGradPass<WarpgroupMma<T, kPanels>, kForm, kConsumers, kKeyGrad, kValueGrad>>(
           "sm90/key_value_grad", args, {args.key, args.value}, {args.out_grad, args.query}, results,
           queue);
     };

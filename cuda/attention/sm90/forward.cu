@@ -6,9 +6,10 @@
 namespace jax_ops::attention {
 namespace {
 
-template <typename WarpgroupMma>
+template <typename WarpgroupMma, Form kForm_>
 struct ForwardBase {
   using Mma = WarpgroupMma;
+  static constexpr Form kForm = kForm_;
   static constexpr Side kOwn = Side::kQueries;
   static constexpr int kOwnArrays = 1, kResults = 1;
   static constexpr bool kIsBackward = false;
@@ -20,9 +21,9 @@ template <typename Pass>
 __device__ void LoadSinks(const Work<Pass>& work, float (&sinks)[2]) {
   sinks[0] = sinks[1] = -kInfinity<float>;
   if (!work.p.sinks) return;
+  const Place place = work.KeptPlace();
 #pragma unroll
-  for (int half = 0; half < 2; ++half)
-    sinks[half] = SinkOf(work.p, work.place, work.place.Index(half));
+  for (int half = 0; half < 2; ++half) sinks[half] = SinkOf(work.p, place, place.Index(half));
 }
 
 template <typename Pass>
@@ -32,17 +33,19 @@ __device__ void FinishRows(const Work<Pass>& work, const OnlineSoftmax& softmax,
   OnlineSoftmax::Row rows[2];
   softmax.Finish(rows, p.sinks, sinks);
   const int half = softmax.StoredHalf();
+  const Place place = work.KeptPlace();
   if (p.lse && work.Exists(half) && LaneIndex() % 4 < 2) {
     StoreLse(work.params.logits, softmax.StoredOf(rows), p.lse, p.denominators,
-             p.FirstStatistic(work.place.sequence, work.place.head) + work.place.Index(half));
+             p.FirstStatistic(place.sequence, place.head) + place.Index(half));
   }
-  out.Scale({rows[0].normalizer, rows[1].normalizer});
+  const float kept = work.KeptScale();
+  out.Scale({kept * rows[0].normalizer, kept * rows[1].normalizer});
   work.FinishReading();
   out.Stage(work.Own(0));
 }
 
-template <typename Mma>
-struct ForwardPass : ForwardBase<Mma> {
+template <typename Mma, Form kForm>
+struct ForwardPass : ForwardBase<Mma, kForm> {
   // As many warpgroups as the registers allow, so that some multiply while others take the softmax.
   static constexpr int kConsumers = Mma::kPanels == 1 ? 4 : Mma::kPanels == 2 ? 3 : 2;
   // Two cannot keep the tensor cores busy that way alone, so each also takes a tile's softmax
@@ -53,14 +56,15 @@ struct ForwardPass : ForwardBase<Mma> {
                                   : Mma::kGroups == 4 ? 5
                                                       : 4;
 
-  __device__ static void Run(const Work<ForwardPass>& work) {
+  __device__ static void Run(Work<ForwardPass>& work) {
     using Tile = typename Work<ForwardPass>::Tile;
     typename Mma::Sums out;
     OnlineSoftmax softmax;
     softmax.Reset();
-    // Loaded early to hide the latency, except where windows are long and registers scarce.
+    // Loaded early to hide the latency, except where registers are scarce.
     float sinks[2];
-    if (Mma::kGroups == 4) LoadSinks(work, sinks);
+    constexpr bool kLoadsSinksEarly = Mma::kGroups == 4 && kForm == Form::kUsual;
+    if (kLoadsSinksEarly) LoadSinks(work, sinks);
     Scores s[Mma::kGroups];
     float shrink[2];
     bool shrinks;
@@ -70,6 +74,7 @@ struct ForwardPass : ForwardBase<Mma> {
       ptx::BeginProducts();
       Mma::StartRowProducts(s, work.Own(0), keys);
       ptx::CommitProducts();
+      work.DrawDropout(tile);
     };
     const auto weigh = [&](const Tile& tile, bool is_first) {
       ptx::Pin(s);
@@ -77,6 +82,9 @@ struct ForwardPass : ForwardBase<Mma> {
       work.Hide(tile, s);
       work.Free(tile, kKeys);
       shrinks = softmax.Update<false>(s, work.params.logits, shrink, is_first);
+      // Or the compiler would add them up later, and keep the weights in float32 until then.
+      for (float& sum : softmax.sum) sum = BitCast<float>(ptx::Opaque(BitCast<int>(sum)));
+      work.Drop(s);
     };
     const auto start_adding = [&](const Tile& tile, const typename Mma::Weights& weights) {
       if (shrinks) out.Scale(shrink);
@@ -94,11 +102,17 @@ struct ForwardPass : ForwardBase<Mma> {
 
     Tile tile = work.FirstTile();
     for (int left = work.tiles; left > 0; --left, tile = work.After(tile)) {
+      // A warpgroup that overlaps holds a slot, past which the stream could not skip far.
+      if (!work.Enter(tile) && !kOverlaps) {
+        work.Skip(tile);
+        continue;
+      }
       start_scores(tile);
       ptx::WaitForProducts();
       weigh(tile, left == work.tiles);
       typename Mma::Weights weights(s);
       for (; kOverlaps && left > 1; --left, tile = work.After(tile)) {
+        work.Enter(work.After(tile));
         start_scores(work.After(tile));
         start_adding(tile, weights);
         ptx::WaitForProducts<1>();
@@ -112,7 +126,7 @@ struct ForwardPass : ForwardBase<Mma> {
       if (kOverlaps) break;
     }
 
-    if (Mma::kGroups > 4) LoadSinks(work, sinks);
+    if (!kLoadsSinksEarly) LoadSinks(work, sinks);
     FinishRows(work, softmax, sinks, out);
   }
 };
@@ -120,7 +134,7 @@ struct ForwardPass : ForwardBase<Mma> {
 // For rows that meet at most two and a half tiles of keys, as when a group of heads shares a window
 // of 128. All their scores fit in registers, so they take one batch of products and one softmax.
 template <typename Mma>
-struct NarrowForwardPass : ForwardBase<Mma> {
+struct NarrowForwardPass : ForwardBase<Mma, Form::kUsual> {
   static constexpr int kConsumers = 4, kBuffers = 8;
   static constexpr int kHalfTile = kTileRows / 2, kMostStreamed = 5 * kHalfTile;
 
@@ -207,22 +221,23 @@ struct NarrowForwardPass : ForwardBase<Mma> {
 }  // namespace
 
 cudaError_t LaunchHopperForward(const AttentionArgs& args, const Queue& queue) {
-  return DispatchPanels(args, [&]<typename T, int kPanels>() {
+  return DispatchForm(args, [&]<typename T, int kPanels, Form kForm>() {
     const auto launch = [&]<typename Pass>(const char* name = "sm90/forward") {
       return LaunchPipeline<Pass>(name, args, {args.query}, {args.key, args.value}, {args.out},
                                   queue);
     };
-    if constexpr (kPanels == 1) {
+    if constexpr (kPanels == 1 && kForm == Form::kUsual) {
       using Narrow = NarrowForwardPass<WarpgroupMma<T, 1>>;
       if (KeyReach(args, Narrow::kHalfTile) <= Narrow::kMostStreamed)
         return launch.template operator()<Narrow>("sm90/forward_narrow");
     }
     // Tiles of 128 keys run faster, but waste more at the window's edges.
     if constexpr (kPanels == 2) {
-      if (std::min<int64_t>(args.left + args.right, args.keys) >= 1000)
-        return launch.template operator()<ForwardPass<WarpgroupMma<T, kPanels, 8>>>();
+      using Wide = ForwardPass<WarpgroupMma<T, kPanels, 8>, std::min(kForm, Form::kRanged)>;
+      if (std::min<int64_t>(args.left + args.right, args.keys) >= 1000 && !args.ChangesWeights())
+        return launch.template operator()<Wide>();
     }
-    return launch.template operator()<ForwardPass<WarpgroupMma<T, kPanels>>>();
+    return launch.template operator()<ForwardPass<WarpgroupMma<T, kPanels>, kForm>>();
   });
 }
 

@@ -14,6 +14,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   const int64_t index = int64_t{blockIdx.x} * kWarps + WarpIndex();
   const int sequence = index / p.id_blocks(), block = index % p.id_blocks();
   if (sequence >= p.batch) return;
+  if (index == 0 && p.runs_drawn && LaneIndex() == 0) *p.runs_drawn = 0;
   const int query_blocks = CeilDiv(p.queries, kIdBlockTokens);
   const bool of_keys = block >= query_blocks;
   const int32_t* const ids =

@@ -44,12 +44,14 @@ __device__ bool IsInOneDocument(const Problem& p, int sequence, const Band<Side:
 // False if no index in `range` is unused (Band::IsUnused). A whole warp calls this.
 template <Side kSide>
 __device__ bool MayHaveUnused(const Problem& p, int sequence, Range range) {
-  if (!p.id_bounds || p.query_offset.data || p.queries != p.keys) return p.may_have_unused;
+  if (!p.id_bounds || p.key_ranges || p.query_offset.data || p.queries != p.keys)
+    return p.may_have_unused;
   const int last = BlockOf<kSide>(p, max(range.end - 1, 0));
   bool has_padding = false;
 #pragma unroll 1
   for (int start = BlockOf<kSide>(p, range.begin); start <= last; start += kWarpSize)
-    has_padding |= BoundsOf<kSide>(p, sequence, min(start + LaneIndex(), last)).has_padding;
+    has_padding |=
+        BoundsOf<kSide>(p, sequence, min(start + ptx::Opaque(LaneIndex()), last)).has_padding;
   return __any_sync(kAllLanes, has_padding);
 }
 
@@ -68,7 +70,7 @@ __device__ Range TrimToDocuments(const Problem& p, int sequence, Range own, Rang
   int first = INT_MAX, last = -1;
 #pragma unroll 1
   for (int start = BlockOf<kStreamed>(p, streamed.begin); start <= last_block; start += kWarpSize) {
-    const int block = min(start + LaneIndex(), last_block);
+    const int block = min(start + ptx::Opaque(LaneIndex()), last_block);
     const IdBounds bounds = BoundsOf<kStreamed>(p, sequence, block);
     if (max(static_cast<int>(bounds.least), least) <= min(bounds.greatest, greatest))
       first = min(first, block), last = block;

@@ -3,6 +3,7 @@
 // That is the loading warp's work, so the computing warpgroups have no code for it.
 #pragma once
 
+#include "attention/ranges.cuh"
 #include "attention/sm90/tiles.cuh"
 
 namespace jax_ops::attention {
@@ -11,7 +12,7 @@ namespace jax_ops::attention {
 enum class Use { kAll, kSome, kNone };
 
 // One tile of rows or keys. A whole warp calls each function.
-template <Side kSide>
+template <Side kSide, Form kForm = Form::kUsual>
 struct TileSource {
   int sequence, head, first, rows;
   Band<kSide> band;
@@ -22,8 +23,8 @@ struct TileSource {
     bool any = false, all = true;
 #pragma unroll 1
     for (int done = 0; done < rows; done += 2 * kWarpSize) {
-      const bool even = IsUnused(p, done + 2 * LaneIndex());
-      const bool odd = IsUnused(p, done + 2 * LaneIndex() + 1);
+      const int row = done + 2 * ptx::Opaque(LaneIndex());
+      const bool even = IsUnused(p, row), odd = IsUnused(p, row + 1);
       any |= even | odd, all &= even & odd;
     }
     return !__any_sync(kAllLanes, any)   ? Use::kAll
@@ -33,7 +34,11 @@ struct TileSource {
 
   // Rows past the tile's end count as its last.
   __device__ bool IsUnused(const Problem& p, int row) const {
-    return band.IsUnused(p, sequence, first + min(row, rows - 1));
+    const int index = first + min(row, rows - 1);
+    const bool has_no_range =
+        kForm != Form::kUsual && p.key_ranges &&
+        Ranges<kSide>(sequence).MeetsNothing(p, p.Locate<kSide>(index).quotient);
+    return band.IsUnused(p, sequence, index) | has_no_range;
   }
 };
 
@@ -44,23 +49,19 @@ class TileLoader {
   __device__ TileLoader(const Problem& p, ptx::Barrier& landed) : p_(p), landed_(landed) {}
 
   // `filled` then waits for the tile, provided that every lane arrives at it afterwards.
-  template <Side kSide>
-  __device__ void Load(const TileSource<kSide>& source, Use use, const CUtensorMap& map,
+  template <Side kSide, Form kForm>
+  __device__ void Load(const TileSource<kSide, kForm>& source, Use use, const CUtensorMap& map,
                        ptx::SharedAddress tile, int panel_bytes, ptx::Barrier& filled) {
     if (ptx::IsLeader()) {
-      ptx::Barrier& barrier = use == Use::kSome ? landed_ : filled;
-      barrier.Expect(Mma::kPanels * source.rows * 128);
-      // What lies past the array's end loads as zeros.
       const int first = use == Use::kNone ? p_.Count<kSide>() : source.first;
-      ForEachPanel<Mma, kSide>(p_, source, first, [&](int panel, const auto& corner) {
-        ptx::LoadBox(tile + panel * panel_bytes, &map, corner, barrier);
-      });
+      LoadTile<Mma, kSide>(p_, source, first, source.rows, map, tile, panel_bytes,
+                           use == Use::kSome ? landed_ : filled);
       if (use == Use::kSome) landed_.Arrive();
     }
     if (use != Use::kSome) return;
     landed_.Wait(landings_++);
 #pragma unroll 1
-    for (int row = LaneIndex(); row < source.rows; row += kWarpSize) {
+    for (int row = ptx::Opaque(LaneIndex()); row < source.rows; row += kWarpSize) {
       if (!source.IsUnused(p_, row)) continue;
 #pragma unroll 1
       for (int piece = 0; piece < 8 * Mma::kPanels; ++piece) {

@@ -5,6 +5,7 @@
 #include <bit>
 #include <initializer_list>
 
+#include "attention/sm90/pair_steps.cuh"
 #include "attention/sm90/pipeline.cuh"
 #include "attention/softmax_backward.cuh"
 
@@ -38,16 +39,19 @@ class Work {
         first_met_(Band<kOwn>(job.lower, job.upper).Of(p, job.first).begin),
         is_mixed_(pipeline.IsMixed(buffer)),
         first_tile_{Uniform(job.first_load), 0, Uniform(job.first_streamed)},
-        mask_(p, Band<kOwn>(job.lower, job.upper), place, ReadsIds(), [&](int index) {
-          return OwnScalar<int32_t>(params.own_scalars.ids, max(index - job.first, 0));
-        }) {
+        mask_(p, WindowOf(job), place, ReadsIds(),
+              [&](int index) {
+                return OwnScalar<int32_t>(params.own_scalars.ids, max(index - job.first, 0));
+              }),
+        pairs_(p, job.sequence, OwnIndices(job)) {
     first_tile_.slot = params.slots.DivMod(first_tile_.load).remainder;
   }
 
   // The row of the own tile that holds the lane's own index, and whether that index exists.
   __device__ int LocalRow(int half) const { return warp_ % 4 * 16 + LaneIndex() / 4 + 8 * half; }
   __device__ bool Exists(int half) const {
-    return LocalRow(half) < params.schedule.own_rows.value() && place.Index(half) < p.Count<kOwn>();
+    return LocalRow(half) < params.schedule.own_rows.value() &&
+           KeptPlace().Index(half) < p.Count<kOwn>();
   }
 
   __device__ const char* OwnBytes(int array) const {
@@ -77,6 +81,11 @@ class Work {
     pipeline_.FreeSlot(SlotOf(tile, array), array, ReadsIds());
   }
 
+  __device__ void Skip(const Tile& tile) const {
+#pragma unroll
+    for (int array = 0; array < 2; ++array) Await(tile, array), Free(tile, array);
+  }
+
   // The statistic at `offset`, for the streamed row of score [g][j][i].
   __device__ float Statistic(const Tile& tile, int offset, int g, int j, int i) const {
     return ColumnScalar(pipeline_.StreamedScalars(tile.load) + offset + 64 * g, j, i);
@@ -84,12 +93,36 @@ class Work {
 
   // Reading this again spares registers.
   __device__ const Job& job() const { return pipeline_.control().jobs[buffer_]; }
+  __device__ Place ReadPlace() const {
+    return {job().sequence, job().head, 0, job().first + ptx::Opaque(warp_) % 4 * 16};
+  }
+  __device__ Place KeptPlace() const { return Pass::kForm == Form::kUsual ? place : ReadPlace(); }
+  __device__ Range OwnIndices(const Job& job) const {
+    return {job.first, job.first + params.schedule.own_rows.value()};
+  }
+  __device__ int StreamEnd() const {
+    return job().first_streamed + job().tiles * params.schedule.streamed_rows.value();
+  }
+  __device__ ptx::SharedAddress BiasMemory() const { return pipeline_.BiasOf(ptx::Opaque(warp_)); }
+
+  // See PairSteps.
+  __device__ bool Enter(const Tile& tile) { return pairs_.Enter(*this, IndicesOf(tile)); }
+  __device__ void DrawDropout(const Tile& tile) { pairs_.DrawDropout(*this, IndicesOf(tile)); }
+  __device__ void Drop(Scores (&weights)[Mma::kGroups]) const { pairs_.Drop(p, weights); }
+  __device__ void UndoDropout(Scores (&grad)[Mma::kGroups]) const {
+    pairs_.UndoDropout(*this, grad);
+  }
+  __device__ float KeptScale() const {
+    return Pass::kForm == Form::kGeneral ? DropoutScale(p, job().sequence) : 1;
+  }
 
   __device__ bool HasLargeRows(const Tile& tile) const {
     return AnyIsLarge<16 * Mma::kGroups>(pipeline_.StreamedScalars(tile.load) + ScalarLayout::kLse);
   }
 
-  __device__ void Hide(const Tile& tile, Scores (&s)[Mma::kGroups]) const {
+  // Adds any bias first.
+  __device__ void Hide(const Tile& tile, Scores (&s)[Mma::kGroups]) {
+    pairs_.Apply(*this, IndicesOf(tile), s);
     mask_.ApplyToTile(s, tile.first, ReadsIds(), [&] { return Ids(tile); });
   }
   // For the tile's groups from `first` on, in a pass that is told which windows need their ids.
@@ -99,10 +132,38 @@ class Work {
                 [&](int g) { return Ids(tile) + 16 * (first + g); });
   }
 
+  // Zeroes the own tiles' unused rows (Band::IsUnused). The forward has no need: its own rows reach
+  // only their scores, and the mask replaces those.
+  __device__ void ClearUnused() const {
+    if (!p.may_have_unused) return;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (!mask_.IsUnused(half)) continue;
+      const ptx::SharedAddress row = Own(0) + LocalRow(half) * 128 + LaneIndex() % 4 * 32;
+#pragma unroll 1
+      for (int byte = 0; byte < Pipeline<Pass>::kBufferBytes; byte += Mma::kOwnPanelBytes)
+        ptx::StoreShared(row + byte, Vector<float>{}),
+            ptx::StoreShared(row + byte + 16, Vector<float>{});
+    }
+    ptx::FenceAsyncProxy();
+    SyncWarpgroup();  // The zeros are written.
+  }
+
   // Goes between the last product and the staging of results over the own tiles.
-  __device__ void FinishReading() const { ptx::SyncThreads(warp_ / 4, kWarpgroupSize); }
+  __device__ void FinishReading() const { SyncWarpgroup(); }
 
  private:
+  __device__ void SyncWarpgroup() const { ptx::SyncThreads(warp_ / 4, kWarpgroupSize); }
+
+  __device__ static auto WindowOf(const Job& job) {
+    if constexpr (Pass::kForm == Form::kUsual) {
+      return Band<kOwn>(job.lower, job.upper);
+    } else {
+      return Ranges<kOwn>(job.sequence);
+    }
+  }
+  __device__ Range IndicesOf(const Tile& tile) const { return {tile.first, After(tile).first}; }
+
   __device__ bool ReadsIds() const {
     return Pipeline<Pass>::kIsNarrow ? is_mixed_ : p.query_ids != nullptr;
   }
@@ -122,6 +183,7 @@ class Work {
   bool is_mixed_;
   Tile first_tile_;
   Mask<kOwn> mask_;
+  PairSteps<kOwn, Mma::kGroups, Pass::kForm> pairs_;
 };
 
 // Pass::Run(work) takes a warpgroup through one own tile, and stages result i over own array i.
@@ -137,7 +199,7 @@ __global__ void __launch_bounds__((Pass::kConsumers + 1) * kWarpgroupSize, 1)
     if (warp == 0) return pipeline.LoadStream();
     if (warp == 1) return pipeline.LoadOwnTiles();
     if (warp == 2) return pipeline.StoreResults();
-    pipeline.LoadOwnScalars();
+    pipeline.LeadAndLoadScalars();
   } else {
     ptx::GrowRegisters<kConsumers == 2 ? 232 : kConsumers == 3 ? 160 : 112>();
     RingPlace buffer{warp / 4 - 1};
@@ -146,7 +208,12 @@ __global__ void __launch_bounds__((Pass::kConsumers + 1) * kWarpgroupSize, 1)
       pipeline.WaitForJob(index);
       const Job job = pipeline.control().jobs[buffer.index];
       const bool is_last = Uniform(job.tiles) < 0;
-      if (!is_last) Pass::Run(Work<Pass>(pipeline, job, buffer.index, warp));
+      if (!is_last) {
+        Work<Pass> work(pipeline, job, buffer.index, warp);
+        if (Pass::kIsBackward) work.ClearUnused();
+        Pass::Run(work);
+      }
+      if (Pass::kForm == Form::kGeneral) ptx::WaitForCopies();  // Of a skipped tile's bias.
       ptx::FenceAsyncProxy();
       pipeline.control().job_staged[buffer.index].Arrive();
       if (is_last) break;
@@ -162,7 +229,7 @@ size_t LayOut(PipelineParams& params, int slots) {
   params.scalar_mask = std::bit_ceil<unsigned>(CeilDiv(slots, 2)) - 1;
   params.ring = Pass::kBuffers * Memory::kBufferBytes;
   params.control = params.ring + slots * Pass::Mma::kStreamedBytes;
-  int end = params.control + sizeof(PipelineControl);
+  int end = params.control + sizeof(typename Memory::Control);
   const auto take_scalars = [&](bool has_statistics, int rows, int count) {
     const int ids = has_statistics ? 8 * rows : 0,
               stride = ids + (params.problem.query_ids ? 4 * rows : 0);
@@ -173,7 +240,8 @@ size_t LayOut(PipelineParams& params, int slots) {
       take_scalars(Memory::template kHasStatistics<Pass::kOwn>, kTileRows, Pass::kBuffers);
   params.streamed_scalars = take_scalars(Memory::template kHasStatistics<Memory::kStreamed>,
                                          16 * Pass::Mma::kGroups, params.scalar_mask + 1);
-  return end;
+  params.biases = end, params.bias_bytes = StagedBias<Pass::kOwn>::CountBytes(params.problem.bias);
+  return end + 4 * Pass::kConsumers * params.bias_bytes;
 }
 
 template <typename Pass>

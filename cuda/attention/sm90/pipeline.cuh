@@ -1,9 +1,9 @@
 // The shared memory of a Hopper kernel, and the four warps that move data through it.
 //
 // Own tiles go to the computing warpgroups in turn, through a pool of buffers: one warp loads them,
-// one their ids and statistics, and one stores the results that are staged over them. The fourth
-// streams the other side's two arrays through a ring, and frees a slot when every own tile that
-// meets it has done so.
+// one chooses them and loads their ids and statistics, and one stores the results that are staged
+// over them. The fourth streams the other side's two arrays through a ring, and frees a slot when
+// every own tile that meets it has done so.
 #pragma once
 
 #include "attention/sm90/loader.cuh"
@@ -30,7 +30,8 @@ struct PipelineParams {
   bool stores[2];
   bool holds_window;  // The ring has room for all that an own tile meets.
   Divisor slots;
-  int ring, control;  // Byte offsets. The buffers come first.
+  int bias_bytes;             // For each computing warp.
+  int ring, control, biases;  // Byte offsets. The buffers come first.
   ScalarLayout own_scalars, streamed_scalars;
   int scalar_mask;  // A streamed tile's number, masked by this, says where its scalars are.
 };
@@ -45,18 +46,20 @@ struct alignas(16) Job {
 
 // A wait sees only the parity of a phase, so it must not start two phases early. There are
 // therefore twice as many barriers for arrivals as there are places to arrive in.
+template <int kBuffers>
 struct PipelineControl {
-  Job jobs[kMaxBuffers];
+  Job jobs[kBuffers];
+  RunMailbox mailbox;
   ptx::Barrier slot_filled[2 * kMaxSlots], slot_freed[kMaxSlots];
-  ptx::Barrier job_ready[2 * kMaxBuffers], job_staged[kMaxBuffers], buffer_freed[kMaxBuffers];
-  ptx::Barrier streamed_landed, own_landed;  // For the TileLoaders.
+  ptx::Barrier job_ready[2 * kMaxBuffers], job_staged[kBuffers], buffer_freed[kBuffers];
+  ptx::Barrier streamed_landed;  // For the TileLoader.
   int loads_started;
-  bool is_mixed[kMaxBuffers];  // A job's window holds padding, or more than one document.
+  bool is_mixed[kBuffers];  // A job's window holds padding, or more than one document.
 };
 
-// A Pass has Mma, kOwn, kConsumers, kBuffers, kIsBackward, kOwnArrays and kResults. A narrow one
-// also has kMostStreamed, the most keys that a tile meets, and is told which jobs need their ids
-// compared.
+// A Pass has Mma, kForm, kOwn, kConsumers, kBuffers, kIsBackward, kOwnArrays and kResults. A narrow
+// one also has kMostStreamed, the most keys that a tile meets, and is told which jobs need their
+// ids compared.
 template <typename Pass>
 class Pipeline {
  public:
@@ -68,7 +71,10 @@ class Pipeline {
   template <Side kSide>
   static constexpr bool kHasStatistics = kSide == Side::kQueries && Pass::kIsBackward;
   static constexpr bool kIsNarrow = requires { Pass::kMostStreamed; };
+  static constexpr Form kForm = Pass::kForm;
   using OwnRuns = Runs<kOwn, kIsNarrow>;
+  using Control = PipelineControl<Pass::kBuffers>;
+  static_assert(Pass::kConsumers <= kMaxConsumers && Pass::kBuffers <= kMaxBuffers);
 
   const PipelineParams& params;
   const Problem& p;
@@ -80,8 +86,12 @@ class Pipeline {
   __device__ ptx::SharedAddress Slot(int index) const {
     return ptx::ToShared(memory_) + params.ring + index * Mma::kStreamedBytes;
   }
-  __device__ PipelineControl& control() const {
-    return *reinterpret_cast<PipelineControl*>(memory_ + params.control);
+  __device__ Control& control() const {
+    return *reinterpret_cast<Control*>(memory_ + params.control);
+  }
+  // The computing warps are those from 4 on.
+  __device__ ptx::SharedAddress BiasOf(int warp) const {
+    return ptx::ToShared(memory_) + params.biases + (warp - 4) * params.bias_bytes;
   }
   __device__ char* OwnScalars(int buffer) const { return ScalarsAt(params.own_scalars, buffer); }
   __device__ char* StreamedScalars(int load) const {
@@ -108,15 +118,15 @@ class Pipeline {
 
   // The whole block runs this.
   __device__ void Init() const {
-    PipelineControl& c = control();
+    Control& c = control();
     const int i = threadIdx.x;
     if (i < 2 * kMaxSlots)
       c.slot_filled[i].Init(i % 2 == kArrayWithScalars && HasScalars<kStreamed>() ? 2 * kWarpSize
                                                                                   : kWarpSize);
     if (i < kMaxSlots) c.slot_freed[i].Init(kFreeingArrivals);
     if (i < 2 * kMaxBuffers) c.job_ready[i].Init(JobArrivals());
-    if (i < kMaxBuffers) c.job_staged[i].Init(kWarpgroupSize), c.buffer_freed[i].Init(1);
-    if (i == 0) c.loads_started = 0, c.streamed_landed.Init(1), c.own_landed.Init(1);
+    if (i < Pass::kBuffers) c.job_staged[i].Init(kWarpgroupSize), c.buffer_freed[i].Init(1);
+    if (i == 0) c.loads_started = 0, c.streamed_landed.Init(1), c.mailbox.Init();
     if (i >= kWarpSize && i < kWarpSize + 2) ptx::PrefetchMap(params.streamed + i % 2);
     if (i >= 2 * kWarpSize && i < 2 * kWarpSize + Pass::kOwnArrays)
       ptx::PrefetchMap(params.own + i % 2);
@@ -135,19 +145,17 @@ class Pipeline {
     TileLoader<Mma> loader(p, control().streamed_landed);
     RingPlace slot;
     unsigned load = 0;
-    for (OwnRuns run(p, params.schedule); run.Next();) {
+    for (OwnRuns run(p, params.schedule, control().mailbox); run.Follow();) {
       const Range stream = run.Stream();
-      const bool may_have_unused =
-          MayHaveUnused<kStreamed>(p, run.sequence, {stream.begin * rows, stream.end * rows});
+      const Band<kStreamed> band = run.band.Reversed();
       for (int tile = stream.begin; tile < stream.end; ++tile) {
         const int visitors = run.CountVisitors(tile);
-        const TileSource<kStreamed> source{run.sequence, run.head, tile * rows, rows,
-                                           run.band.Reversed()};
+        const TileSource<kStreamed, kForm> source{run.sequence, run.head, tile * rows, rows, band};
         Use use = Use::kAll;
 #pragma unroll 1
         for (int array = 0; array < 2; ++array, ++load, slot.Advance(params.slots.value())) {
           // The forward's keys reach only scores, and the mask replaces those.
-          if (may_have_unused && array == !Pass::kIsBackward) use = source.FindUse(p);
+          if (run.may_have_unused && array == !Pass::kIsBackward) use = source.FindUse(p);
           ptx::Barrier& filled = control().slot_filled[load % (2 * kMaxSlots)];
           if (slot.lap > 0) control().slot_freed[slot.index].Wait(slot.lap - 1);
           __syncwarp();  // Every lane has seen that phase end before the next one can.
@@ -169,65 +177,65 @@ class Pipeline {
 
   __device__ void LoadOwnTiles() const {
     const int rows = params.schedule.own_rows.value();
-    TileLoader<Mma> loader(p, control().own_landed);
-    RingPlace buffer;
     unsigned job = 0, run_load = 0;
-    for (OwnRuns run(p, params.schedule); run.Next();) {
-      const Range stream = run.Stream();
-      for (int i = 0; i < run.tiles; ++i, buffer.Advance(Pass::kBuffers)) {
+    for (OwnRuns run(p, params.schedule, control().mailbox); run.Follow();) {
+      run_load -= 2 * run.Stream().begin;
+      for (int i = 0; i < run.tiles; ++i, ++job) {
         const int first = (run.first_tile + i) * rows;
-        const TileSource<kOwn> source{run.sequence, run.head, first, rows, run.band};
-        const Use use = Pass::kIsBackward ? source.FindUse(p) : Use::kAll;
-        ptx::Barrier& ready = TakeBuffer(buffer, job++);
+        const Range window = run.WindowOf(i);
+        const bool is_idle = window.begin == window.end;
+        ptx::Barrier& ready = TakeBuffer(job);
 #pragma unroll 1
         for (int array = 0; array < Pass::kOwnArrays; ++array) {
-          const auto tile = ptx::ToShared(Buffer(buffer.index)) + array * Mma::kOwnBytes;
-          loader.Load(source, use, params.own[array], tile, Mma::kOwnPanelBytes, ready);
+          const auto tile = ptx::ToShared(Buffer(BufferOf(job))) + array * Mma::kOwnBytes;
+          if (ptx::IsLeader()) {
+            LoadTile<Mma, kOwn>(p, run, is_idle ? p.Count<kOwn>() : first, rows, params.own[array],
+                                tile, Mma::kOwnPanelBytes, ready);
+          }
         }
-        const Range window = run.WindowOf(i);
-        const int first_load = run_load + 2 * (window.begin - stream.begin);
+        const int first_load = is_idle ? 0 : run_load + 2 * window.begin;
         // A warpgroup that is far ahead of the stream would wait for the wrong phase.
         while (first_load - Uniform(LaneIndex() ? 0 : atomicAdd(&control().loads_started, 0)) >
                kMaxSlots / 2)
           __nanosleep(100);
         if (ptx::IsLeader()) {
-          control().jobs[buffer.index] = {run.sequence,
-                                          run.head,
-                                          first,
-                                          window.end - window.begin,
-                                          run.band.lower,
-                                          run.band.upper,
-                                          window.begin * params.schedule.streamed_rows.value(),
-                                          first_load};
+          control().jobs[BufferOf(job)] = {run.sequence,
+                                           run.head,
+                                           first,
+                                           window.end - window.begin,
+                                           run.band.lower,
+                                           run.band.upper,
+                                           window.begin * params.schedule.streamed_rows.value(),
+                                           first_load};
         }
         ready.Arrive();
         __syncwarp();
       }
-      run_load += 2 * (stream.end - stream.begin);
+      run_load += 2 * run.Stream().end;
     }
-    for (int i = 0; i < Pass::kConsumers; ++i, buffer.Advance(Pass::kBuffers)) {
-      ptx::Barrier& ready = TakeBuffer(buffer, job++);
+#pragma unroll 1
+    for (int i = 0; i < Pass::kConsumers; ++i, ++job) {
+      ptx::Barrier& ready = TakeBuffer(job);
       if (LaneIndex() > 0) continue;
-      control().jobs[buffer.index].tiles = -1;
+      control().jobs[BufferOf(job)].tiles = -1;
       ready.Arrive(JobArrivals());
     }
   }
 
-  __device__ void LoadOwnScalars() const {
-    if (!HasScalars<kOwn>()) return;
+  __device__ void LeadAndLoadScalars() const {
+    OwnRuns run(p, params.schedule, control().mailbox);
+    if (run.HasTeams() && !HasScalars<kOwn>()) return;
     const int rows = params.schedule.own_rows.value();
-    RingPlace buffer;
-    unsigned job = 0;
-    for (OwnRuns run(p, params.schedule); run.Next();) {
-      for (int i = 0; i < run.tiles; ++i, buffer.Advance(Pass::kBuffers)) {
+    for (unsigned job = 0; run.template Lead<kForm != Form::kUsual>();) {
+      for (int i = 0; HasScalars<kOwn>() && i < run.tiles; ++i, ++job) {
         const int first = (run.first_tile + i) * rows;
         bool is_needed = true;
         if constexpr (kIsNarrow)
           is_needed = !IsInOneDocument<Pass::kMostStreamed>(p, run.sequence, run.band, first, rows);
-        ptx::Barrier& ready = TakeBuffer(buffer, job++);
-        if (is_needed) CopyScalars<kOwn>(run, first, rows, OwnScalars(buffer.index), ready);
+        ptx::Barrier& ready = TakeBuffer(job);
+        if (is_needed) CopyScalars<kOwn>(run, first, rows, OwnScalars(BufferOf(job)), ready);
         if (kIsNarrow && LaneIndex() == 0) {
-          control().is_mixed[buffer.index] = is_needed;
+          control().is_mixed[BufferOf(job)] = is_needed;
           ready.Arrive(is_needed ? 1 : 1 + kWarpSize);
         }
       }
@@ -261,9 +269,11 @@ class Pipeline {
     return HasScalars<kOwn>() ? 2 * kWarpSize + kIsNarrow : kWarpSize;
   }
 
-  // Waits until the buffer is free, and returns the barrier of the job that takes it.
-  __device__ ptx::Barrier& TakeBuffer(const RingPlace& buffer, unsigned job) const {
-    if (buffer.lap > 0) control().buffer_freed[buffer.index].Wait(buffer.lap - 1);
+  __device__ static int BufferOf(unsigned job) { return job % Pass::kBuffers; }
+
+  // Waits until the job's buffer is free, and returns the job's barrier.
+  __device__ ptx::Barrier& TakeBuffer(unsigned job) const {
+    if (job >= Pass::kBuffers) control().buffer_freed[BufferOf(job)].Wait(job / Pass::kBuffers - 1);
     __syncwarp();  // Every lane has seen that phase end before the next one can.
     return control().job_ready[job % (2 * kMaxBuffers)];
   }

@@ -4,13 +4,14 @@
 // tiles of one head, which share one stream: each tile of the other side is loaded once for it.
 #pragma once
 
+#include "arch/sm90/ptx.cuh"
+#include "attention/ranges.cuh"
 #include "attention/sm90/id_bounds.cuh"
-#include "attention/window.cuh"
 #include "common/grid.h"
 
 namespace jax_ops::attention {
 
-inline constexpr int kMaxRunTiles = kWarpSize;
+inline constexpr int kMaxRunTiles = kWarpSize, kMaxConsumers = 4;
 
 struct Schedule {
   // A tile holds whole tokens, so with a group size such as 7 its last rows are unused.
@@ -21,10 +22,11 @@ struct Schedule {
   // Where the ring can hold what later own tiles share with earlier ones, runs are long. A team
   // has a block for each head, so that blocks which run together read neighbouring bytes.
   int teams = 0;
+  Shares shares;
 
   // Otherwise a run has one tile for each computing warpgroup, and the blocks take runs in turn.
   // The heads are cut into sections, whose streams stay in L2. In each the longest runs go first.
-  int run_tiles, runs_per_head;
+  int run_tiles, runs_per_head, runs;
   Divisor section_heads, section_runs;
 
   Schedule() = default;
@@ -43,12 +45,12 @@ struct Schedule {
     if (CeilDiv(std::max<int64_t>(shared_tokens, 0), tokens) + 1 < ring_tiles) {
       teams = CountRuns(args.batch * own_tiles.value(), args.kv_heads, multiprocessors, consumers,
                         INT_MAX);
-      blocks = teams * args.kv_heads;
+      blocks = teams * args.kv_heads, shares = Shares(args.batch * own_tiles.value(), teams);
       return;
     }
     run_tiles = consumers, runs_per_head = CeilDiv(own_tiles.value(), run_tiles);
     const int all_heads = args.batch * args.kv_heads;
-    blocks = std::min(all_heads * runs_per_head, multiprocessors);
+    runs = all_heads * runs_per_head, blocks = std::min(runs, multiprocessors);
     // A section takes several rounds, so that every block gets both long and short runs.
     int count = std::min(std::max(CeilDiv(4 * blocks, runs_per_head), 16), all_heads);
     while (all_heads % count) ++count;
@@ -56,40 +58,146 @@ struct Schedule {
   }
 };
 
+// Consecutive own tiles of one head.
+struct Run {
+  int sequence, head, first_tile, tiles;
+};
+
+// Without teams, one warp chooses each run and finds its windows, a run ahead of the two that load.
+struct RunMailbox {
+  Run run;
+  Range windows[kMaxConsumers];
+  int may_have_unused;
+  ptx::Barrier written, read;
+
+  __device__ void Init() { written.Init(kWarpSize), read.Init(2 * kWarpSize); }
+};
+
+// The streamed tiles that hold these indices.
+__device__ inline Range InTiles(const Schedule& schedule, Range indices) {
+  const Divisor& size = schedule.streamed_rows;
+  return {size.Divide(indices.begin), size.Divide(indices.end + size.value() - 1)};
+}
+
+// Fills the mailbox. A whole warp runs it.
+template <Side kOwn, bool kMayHaveRanges>
+class RunSender {
+ public:
+  __device__ RunSender(const Problem& p, const Schedule& schedule, RunMailbox& mailbox)
+      : p_(p), schedule_(schedule), mailbox_(mailbox) {}
+
+  __device__ void Send(int round) const {
+    if (round > 0) mailbox_.read.Wait(round - 1);
+    const Run run = RunAt(Draw(round));
+    if (Lane() == 0) mailbox_.run = run;
+    __syncwarp();  // The run is written. Reading it from there spares registers.
+#pragma unroll 1
+    for (int i = 0; i < Uniform(mailbox_.run.tiles); ++i) {
+      const Range window =
+          FindWindow((Uniform(mailbox_.run.first_tile) + i) * schedule_.own_rows.value());
+      if (Lane() == 0) mailbox_.windows[i] = window;
+    }
+    __syncwarp();  // The windows are written.
+    if (Uniform(mailbox_.run.tiles) > 0) JoinWindows();
+    mailbox_.written.Arrive();
+  }
+
+ private:
+  __device__ static int Lane() { return ptx::Opaque(LaneIndex()); }
+
+  __device__ int Draw(int round) const {
+    // Back and forth, so that no block always gets the longest run of a round.
+    if (!p_.runs_drawn || round == 0)
+      return round * gridDim.x + (round & 1 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+    // Each block's last draw finds no run, so the counter is back at 0 for the next launch.
+    return gridDim.x + Uniform(Lane() ? 0 : atomicInc(p_.runs_drawn, schedule_.runs - 1));
+  }
+
+  __device__ Run RunAt(int index) const {
+    const auto [section, rest] = schedule_.section_runs.DivMod(index);
+    const auto [run, member] = schedule_.section_heads.DivMod(rest);
+    const auto [sequence, head] =
+        schedule_.heads.DivMod(section * schedule_.section_heads.value() + member);
+    // Under a causal mask the last queries and the first keys have the most work.
+    const int first =
+        (kOwn == Side::kQueries ? schedule_.runs_per_head - 1 - run : run) * schedule_.run_tiles;
+    const int tiles = min(schedule_.run_tiles, schedule_.own_tiles.value() - first);
+    return {sequence, head, first, sequence < p_.batch ? tiles : 0};
+  }
+
+  // What the ranges and the ids leave the own tile from index `first` on.
+  __device__ Range FindWindow(int first) const {
+    using Window = std::conditional_t<kMayHaveRanges, Ranges<kOwn>, Band<kOwn>>;
+    const int sequence = Uniform(mailbox_.run.sequence), rows = schedule_.own_rows.value();
+    Range met = Window(p_, sequence).Union(p_, first, rows);
+    if (p_.id_bounds) met = TrimToDocuments<kOwn>(p_, sequence, {first, first + rows}, met);
+    return met.begin < met.end ? InTiles(schedule_, met) : Range{INT_MAX, 0};
+  }
+
+  // Widens them until no end falls from one to the next, and no gap is left between them.
+  __device__ void JoinWindows() const {
+    const int lane = Lane(), tiles = Uniform(mailbox_.run.tiles);
+    Range window{INT_MAX, 0}, stream = window;
+    int reached = 0;
+#pragma unroll 1
+    for (int i = 0; i < tiles; ++i) {
+      const Range own = mailbox_.windows[i];
+      stream = {min(stream.begin, own.begin), max(stream.end, own.end)};
+      if (i >= lane) window.begin = min(window.begin, own.begin);
+      if (i < lane) reached = stream.end;
+      if (i == lane) window.end = stream.end;
+    }
+    stream.begin = min(stream.begin, stream.end);
+    window.begin = reached > 0 ? min(window.begin, reached) : stream.begin;
+    __syncwarp();  // The windows have been read.
+    if (lane < tiles) mailbox_.windows[lane] = {window.begin, max(window.begin, window.end)};
+    const int size = schedule_.streamed_rows.value();
+    const bool may_have_unused =
+        MayHaveUnused<Other(kOwn)>(p_, Uniform(mailbox_.run.sequence),
+                                   {Uniform(stream.begin * size), Uniform(stream.end * size)});
+    if (lane == 0) mailbox_.may_have_unused = may_have_unused;
+  }
+
+  const Problem& p_;
+  const Schedule& schedule_;
+  RunMailbox& mailbox_;
+};
+
 // The block's runs. A whole warp walks them, and lane i describes a run's own tile i.
 // kOnlyTeams leaves out the code for the other kind of schedule.
 template <Side kOwn, bool kOnlyTeams>
-class Runs {
+class Runs : public Run {
  public:
-  int sequence, head, first_tile, tiles;
   Band<kOwn> band;
   Range window;  // The lane's own tile's streamed tiles. Neither end ever falls from lane to lane.
+  bool may_have_unused;  // Of the stream; see Band::IsUnused.
 
-  __device__ Runs(const Problem& p, const Schedule& schedule) : p_(p), schedule_(schedule) {
-    if (!HasTeams()) return;
-    const auto [team, team_head] = schedule.heads.DivMod(blockIdx.x);
-    const Range share = ShareOf(team, schedule.teams, p.batch * schedule.own_tiles.value());
-    head = team_head, next_ = share.begin, end_ = share.end;
+  __device__ Runs(const Problem& p, const Schedule& schedule, RunMailbox& mailbox)
+      : p_(p), schedule_(schedule), mailbox_(mailbox) {
+    if (HasTeams()) next_ = Share().begin;
   }
 
-  // Moves to the next run, or returns false.
-  __device__ bool Next() {
-    if (!(HasTeams() ? NextOfTeam() : NextInTurn())) return false;
-    const int rows = schedule_.own_rows.value();
-    band = Band<kOwn>(p_, sequence);
-    Range met = band.Union(p_, (first_tile + min(LaneIndex(), tiles - 1)) * rows, rows);
-    if (p_.id_bounds && !HasTeams()) {
-      const Range kept = TrimToDocuments<kOwn>(
-          p_, sequence, {first_tile * rows, (first_tile + tiles) * rows}, UnionOfLanes(met));
-      met = {min(max(met.begin, kept.begin), kept.end), min(max(met.end, kept.begin), kept.end)};
-    }
-    const Divisor& size = schedule_.streamed_rows;
-    window = {size.Divide(met.begin), size.Divide(met.end + size.value() - 1)};
+  __device__ bool HasTeams() const { return kOnlyTeams || schedule_.teams; }
+
+  // Each moves to the next run, or returns false. One warp leads, and two follow.
+  __device__ bool Follow() {
+    if (HasTeams()) return NextOfTeam();
+    mailbox_.written.Wait(next_++);
+    if (!ReadMailbox()) return false;
+    may_have_unused = Uniform(mailbox_.may_have_unused);
+    mailbox_.read.Arrive();
     return true;
+  }
+  template <bool kMayHaveRanges>
+  __device__ bool Lead() {
+    if (HasTeams()) return NextOfTeam();
+    RunSender<kOwn, kMayHaveRanges>(p_, schedule_, mailbox_).Send(next_++);
+    __syncwarp();  // The windows are written.
+    return ReadMailbox();
   }
 
   // The streamed tiles of the whole run. Some own tile meets each of them.
-  __device__ Range Stream() const { return UnionOfLanes(window); }
+  __device__ Range Stream() const { return {WindowOf(0).begin, WindowOf(kWarpSize - 1).end}; }
 
   __device__ Range WindowOf(int own_tile) const {
     return {__shfl_sync(kAllLanes, window.begin, own_tile),
@@ -102,40 +210,36 @@ class Runs {
   }
 
  private:
-  __device__ bool HasTeams() const { return kOnlyTeams || schedule_.teams; }
-
-  __device__ static Range UnionOfLanes(Range range) {
-    return {__shfl_sync(kAllLanes, range.begin, 0),
-            __shfl_sync(kAllLanes, range.end, kWarpSize - 1)};
-  }
+  __device__ Range Share() const { return schedule_.shares.Of(schedule_.heads.Divide(blockIdx.x)); }
 
   __device__ bool NextOfTeam() {
     const auto [quotient, tile] = schedule_.own_tiles.DivMod(next_);
-    sequence = quotient, first_tile = tile;
-    tiles = min(min(kMaxRunTiles, schedule_.own_tiles.value() - tile), end_ - next_);
+    sequence = quotient, head = schedule_.heads.DivMod(blockIdx.x).remainder, first_tile = tile;
+    tiles = min(min(kMaxRunTiles, schedule_.own_tiles.value() - tile), Share().end - next_);
+    if (tiles == 0) return false;
     next_ += tiles;
-    return tiles > 0;
+    const int rows = schedule_.own_rows.value();
+    band = Band<kOwn>(p_, sequence);
+    window = InTiles(schedule_, band.Union(p_, (tile + min(LaneIndex(), tiles - 1)) * rows, rows));
+    may_have_unused = p_.may_have_unused;
+    return true;
   }
 
-  __device__ bool NextInTurn() {
-    // Back and forth, so that no block always gets the longest run of a round.
-    const int index = next_ * gridDim.x + (next_ & 1 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-    ++next_;
-    const auto [section, rest] = schedule_.section_runs.DivMod(index);
-    const auto [run, member] = schedule_.section_heads.DivMod(rest);
-    const auto [quotient, remainder] =
-        schedule_.heads.DivMod(section * schedule_.section_heads.value() + member);
-    sequence = quotient, head = remainder;
-    // Under a causal mask the last queries and the first keys have the most work.
-    first_tile =
-        (kOwn == Side::kQueries ? schedule_.runs_per_head - 1 - run : run) * schedule_.run_tiles;
-    tiles = min(schedule_.run_tiles, schedule_.own_tiles.value() - first_tile);
-    return sequence < p_.batch;
+  __device__ bool ReadMailbox() {
+    const Run& run = mailbox_.run;
+    tiles = Uniform(run.tiles);
+    if (tiles == 0) return false;
+    sequence = Uniform(run.sequence), head = Uniform(run.head),
+    first_tile = Uniform(run.first_tile);
+    band = Band<kOwn>(p_, sequence);
+    window = mailbox_.windows[min(LaneIndex(), tiles - 1)];
+    return true;
   }
 
   const Problem& p_;
   const Schedule& schedule_;
-  int next_ = 0, end_ = 0;
+  RunMailbox& mailbox_;
+  int next_ = 0;
 };
 
 }  // namespace jax_ops::attention

@@ -19,26 +19,23 @@ inline int64_t KeyReach(const AttentionArgs& args, int alignment) {
   return alignment - stride + RoundUp(args.left, stride) + tokens + args.right;
 }
 
-// Describes boxes of `rows` rows by one panel.
-inline cudaError_t MakeTensorMap(const Queue& queue, CUtensorMap& map, const AttentionArgs& args,
-                                 const HeadArray& array, Side side, int rows) {
-  const int group = side == Side::kQueries ? args.group : 1;
-  const int tokens = side == Side::kQueries ? args.queries : args.keys;
-  return DescribePanels(
-      queue, map, array.data, {array.row_bytes / 2, group, args.kv_heads, tokens, args.batch},
-      {array.row_bytes, group * array.row_bytes, array.token_bytes, array.sequence_bytes},
-      {group, 1, rows / group, 1});
-}
-
-// A map for each array that is there.
+// A map for each array that is there, with boxes of `rows` rows by one panel. A box has whole
+// tokens, or with `of_one_head` one row of each.
 inline cudaError_t DescribeArrays(const Queue& queue, CUtensorMap* maps, const AttentionArgs& args,
-                                  std::initializer_list<HeadArray> arrays, Side side, int rows) {
-  cudaError_t error = cudaSuccess;
+                                  std::initializer_list<HeadArray> arrays, Side side, int rows,
+                                  bool of_one_head = false) {
+  const int group = side == Side::kQueries ? args.group : 1, boxed = of_one_head ? 1 : group;
+  const int tokens = side == Side::kQueries ? args.queries : args.keys;
   for (const HeadArray& array : arrays) {
-    if (!error && array.data) error = MakeTensorMap(queue, *maps, args, array, side, rows);
-    ++maps;
+    CUtensorMap& map = *maps++;
+    if (!array.data) continue;
+    const cudaError_t error = DescribePanels(
+        queue, map, array.data, {array.row_bytes / 2, group, args.kv_heads, tokens, args.batch},
+        {array.row_bytes, group * array.row_bytes, array.token_bytes, array.sequence_bytes},
+        {boxed, 1, rows / boxed, 1});
+    if (error) return error;
   }
-  return error;
+  return cudaSuccess;
 }
 
 // Calls `visit(panel, corner)` for the tile from index `first` on. `where` has a sequence and a
@@ -51,6 +48,17 @@ __device__ void ForEachPanel(const Problem& p, const Where& where, int first, Vi
     const ptx::Corner corner = {panel * 64, 0, where.head, token, where.sequence};
     visit(panel, corner);
   }
+}
+
+// Starts to load `rows` rows, which `filled` then waits for. Past the array's end they are zeros.
+template <typename Mma, Side kSide, typename Where>
+__device__ void LoadTile(const Problem& p, const Where& where, int first, int rows,
+                         const CUtensorMap& map, ptx::SharedAddress tile, int panel_bytes,
+                         ptx::Barrier& filled) {
+  filled.Expect(Mma::kPanels * rows * 128);
+  ForEachPanel<Mma, kSide>(p, where, first, [&](int panel, const auto& corner) {
+    ptx::LoadBox(tile + panel * panel_bytes, &map, corner, filled);
+  });
 }
 
 // Starts to store a tile with room for kTileRows rows.
@@ -159,6 +167,23 @@ cudaError_t DispatchPanels(const AttentionArgs& args, Launcher launch) {
     } else {
       return cudaErrorInvalidValue;
     }
+  });
+}
+
+// Each form of a pass takes the options of the one before, and more.
+enum class Form {
+  kUsual,
+  kRanged,   // Key ranges and masks.
+  kGeneral,  // A bias and dropout, on up to two panels.
+};
+
+// Calls `launch.template operator()<T, kPanels, kForm>()`.
+template <typename Launcher>
+cudaError_t DispatchForm(const AttentionArgs& args, Launcher launch) {
+  return DispatchPanels(args, [&]<typename T, int kPanels>() {
+    constexpr Form kWidest = kPanels <= 2 ? Form::kGeneral : Form::kRanged;
+    return args.IsGeneral() ? launch.template operator()<T, kPanels, kWidest>()
+                            : launch.template operator()<T, kPanels, Form::kUsual>();
   });
 }
 

@@ -1,0 +1,186 @@
+// dBias = P * (dOut V^T - delta), summed over whatever the bias is broadcast along.
+//
+// A block owns one tile of the bias, and keeps its sums in registers while it goes through the
+// sequences, heads and queries that share it, in order. It runs after the pass that writes delta.
+#pragma once
+
+#include <utility>
+
+#include "attention/pairs.cuh"
+#include "attention/ranges.cuh"
+#include "attention/softmax_backward.cuh"
+
+namespace jax_ops::attention {
+
+// Tokens of one query head of one sequence.
+struct BiasUse {
+  int sequence, head, member, first_token;
+
+  // Tokens past the end count as the last.
+  __device__ int RowOf(const Problem& p, int local) const {
+    return min(first_token + local, p.queries - 1) * p.group + member;
+  }
+};
+
+// Cuts the bias into tiles of `tokens` by `keys`.
+struct BiasTiling {
+  int tokens, keys;
+  int owned_heads, token_tiles, key_tiles;
+  int64_t blocks;
+
+  BiasTiling(const AttentionArgs& args, int tokens, int keys)
+      : tokens(tokens),
+        keys(keys),
+        owned_heads(args.bias.head_stride ? args.kv_heads * args.group : 1),
+        token_tiles(args.bias.token_stride ? CeilDiv(args.queries, tokens) : 1),
+        key_tiles(CeilDiv(args.keys, keys)),
+        blocks(args.batch / args.bias.whole.repeat * owned_heads * token_tiles * key_tiles) {}
+};
+
+// The block's tile.
+class BiasTile {
+ public:
+  int first_key, first_token;
+
+  __device__ BiasTile(const Problem& p, const BiasTiling& tiling) : p_(p), tiling_(tiling) {
+    unsigned rest = blockIdx.x;
+    const auto take = [&](unsigned count) {
+      return static_cast<int>(std::exchange(rest, rest / count) % count);
+    };
+    first_key = take(tiling.key_tiles) * tiling.keys;
+    first_token = take(tiling.token_tiles) * tiling.tokens;
+    first_head_ = take(tiling.owned_heads), owner_ = rest;
+  }
+
+  __device__ BiasUse FirstUse() const {
+    return UseOf(owner_ * p_.bias.whole.repeat, first_head_, first_token);
+  }
+
+  // Leaves out the uses whose ranges miss the tile. A whole warp calls this.
+  template <typename Visit>
+  __device__ void ForEachUse(Visit visit) const {
+    const int sequences = p_.bias.whole.repeat;
+    const int heads = p_.bias.head_stride ? 1 : p_.kv_heads * p_.group;
+    const int last_token = p_.bias.token_stride ? first_token : p_.queries - 1;
+    for (int sequence = owner_ * sequences; sequence < (owner_ + 1) * sequences; ++sequence) {
+      for (int token = first_token; token <= last_token; token += tiling_.tokens) {
+        const Range met =
+            Ranges<Side::kQueries>(sequence).Union(p_, token * p_.group, tiling_.tokens * p_.group);
+        if (met.end <= first_key || met.begin >= first_key + tiling_.keys) continue;
+        for (int head = first_head_; head < first_head_ + heads; ++head)
+          visit(UseOf(sequence, head, token));
+      }
+    }
+  }
+
+  // Where the keys of the tile's first token start.
+  __device__ float* Gradient() const {
+    return p_.bias_grad + owner_ * p_.bias.size + p_.bias.Offset(first_head_, first_token);
+  }
+
+ private:
+  __device__ BiasUse UseOf(int sequence, int query_head, int token) const {
+    const auto [head, member] = p_.by_group.DivMod(query_head);
+    return {sequence, head, member, token};
+  }
+
+  const Problem& p_;
+  const BiasTiling& tiling_;
+  int first_head_, owner_;
+};
+
+// A warp's 16 tokens of the tile. Each use takes a Prepare and then an Add.
+template <int kGroups>
+class BiasSums {
+ public:
+  Scores sums[kGroups] = {};
+
+  __device__ BiasSums(const Problem& p, const Logits& logits, const BiasTile& tile)
+      : p_(p), logits_(logits), first_key_(tile.first_key) {
+    PairsOf(tile.FirstUse()).LoadBias(biases_, logits);
+  }
+
+  __device__ static int LocalToken(int half) {
+    return 16 * WarpIndex() + LaneIndex() / 4 + 8 * half;
+  }
+
+  // All that needs no scores.
+  __device__ void Prepare(const BiasUse& use) {
+    const int64_t statistics = p_.FirstStatistic(use.sequence, use.head);
+    const Steps pairs = PairsOf(use);
+    hidden_ = FindHidden(use, pairs), dropped_ = pairs.Dropped();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int64_t row = statistics + use.RowOf(p_, LocalToken(half));
+      lse_[half] = p_.lse[row], delta_[half] = p_.delta[row];
+      if (use.first_token + LocalToken(half) >= p_.queries) hidden_ |= Steps::RowBits(half);
+    }
+  }
+
+  // From the raw scores, and the gradients of their weights.
+  template <bool kExact>
+  __device__ void Add(const BiasUse& use, Scores (&s)[kGroups], Scores (&grad)[kGroups]) {
+    logits_.Transform<kExact>(s, use.sequence);
+    ForEachSum<kGroups>(
+        [&](int g, int j, int i) { logits_.AddClamped(s[g][j][i], biases_[g][j][i]); });
+    if (p_.denominators && AnyIsLarge(lse_)) RebaseLargeRows(use, s);
+    if (hidden_) Steps::Fill(s, hidden_, -kInfinity<float>);
+    PairsOf(use).UndoDropout(grad, dropped_);
+    ForEachSum<kGroups>([&](int g, int j, int i) {
+      const float weight = Exp2(fmaf(s[g][j][i], logits_.factor, -BackwardShift(lse_[i / 2])));
+      // Unused rows may have held NaN.
+      if (weight != 0) sums[g][j][i] += weight * (grad[g][j][i] - delta_[i / 2]);
+    });
+  }
+
+ private:
+  using Steps = Pairs<Side::kQueries, kGroups>;
+
+  __device__ Steps PairsOf(const BiasUse& use) const {
+    return {p_,
+            use.sequence,
+            use.head,
+            use.RowOf(p_, LocalToken(0)),
+            use.RowOf(p_, LocalToken(1)),
+            ptx::Opaque(first_key_)};
+  }
+
+  __device__ typename Steps::Bits FindHidden(const BiasUse& use, const Steps& pairs) const {
+    const Band<Side::kQueries> band(p_, use.sequence);
+    typename Steps::Bits hidden = 0;
+    if (p_.key_ranges) {
+      hidden = pairs.Holes();
+    } else if (band.Of(p_, use.RowOf(p_, LocalToken(1))).begin > first_key_ ||
+               band.Of(p_, use.RowOf(p_, LocalToken(0))).end < first_key_ + 16 * kGroups) {
+      hidden = pairs.Select([&](int row, int key) {
+        const Range range = band.Of(p_, row);
+        return (key < range.begin) | (key >= range.end);
+      });
+    }
+    if (!p_.query_ids) return hidden;
+    return hidden | pairs.Select([&](int row, int key) {
+      const int32_t id = p_.Ids<Side::kQueries>(use.sequence)[p_.by_group.Divide(row)];
+      return (id < 0) | (id != p_.Ids<Side::kKeys>(use.sequence)[key]);
+    });
+  }
+
+  // As ToProbabilities does.
+  __device__ void RebaseLargeRows(const BiasUse& use, Scores (&s)[kGroups]) const {
+    const Denominator* const rows = p_.denominators + p_.FirstStatistic(use.sequence, use.head);
+    const Denominator own[] = {rows[use.RowOf(p_, LocalToken(0))],
+                               rows[use.RowOf(p_, LocalToken(1))]};
+    ForEachSum<kGroups>([&](int g, int j, int i) {
+      const float rebased = LogProbability(s[g][j][i], logits_, own[i / 2]);
+      if (IsLarge(lse_[i / 2])) s[g][j][i] = rebased * logits_.inverse_factor;
+    });
+  }
+
+  const Problem& p_;
+  const Logits& logits_;
+  int first_key_;
+  Scores biases_[kGroups];
+  typename Steps::Bits hidden_, dropped_;
+  float lse_[2], delta_[2];
+};
+
+}  // namespace jax_ops::attention

@@ -1,0 +1,116 @@
+// The steps of pairs.cuh, as a warp of a Hopper kernel takes them on one streamed tile after
+// another.
+#pragma once
+
+#include <utility>
+
+#include "attention/pairs.cuh"
+#include "attention/ranges.cuh"
+#include "attention/sm90/id_bounds.cuh"
+#include "attention/sm90/staged_bias.cuh"
+#include "attention/sm90/tiles.cuh"
+
+namespace jax_ops::attention {
+
+// In the usual form, every step does nothing. To spare registers, each step asks a `work`
+// (mainloop.cuh) for what it needs. Tiles are ranges of streamed indices.
+template <Side kOwn, int kGroups, Form kForm>
+class PairSteps {
+ public:
+  __device__ PairSteps(const Problem& p, int sequence, Range own) {
+    if (kForm != Form::kUsual)
+      has_holes_ = Uniform(Ranges<kOwn>(sequence).HasHoles(p, own.begin, own.end - own.begin));
+  }
+
+  // Comes first. False, in the whole warpgroup, if the mask hides all of the tile.
+  __device__ bool Enter(const auto& work, Range tile) {
+    holes_ = 0;
+    const bool is_fetched = std::exchange(is_next_fetched_, false);
+    if (kForm != Form::kUsual && has_holes_) {
+      const uint32_t contents = ContentsOf(work, tile);
+      if (!(contents & kSomeVisible)) return holes_ = ~holes_, false;
+      // A group at a time, for the registers' sake.
+#pragma unroll 1
+      for (int g = 0; contents & kSomeHidden && g < kGroups; ++g)
+        holes_ |= Holes{PairsFrom<1>(work, tile.begin + 16 * g).Holes()} << 8 * g;
+    }
+    if (HasBias(work.p) && !is_fetched) FetchBias(work, tile);
+    return true;
+  }
+
+  // Best while the tensor cores work.
+  __device__ void DrawDropout(const auto& work, Range tile) {
+    dropped_ = 0;
+#pragma unroll 1
+    for (int g = 0; HasDropout(work.p) && g < kGroups; g += 2)
+      dropped_ |= PairsFrom<2>(work, tile.begin + 16 * g).Dropped() << 8 * g;
+  }
+
+  // Adds the bias to transformed scores, and hides the holes.
+  __device__ void Apply(const auto& work, Range tile, Scores (&s)[kGroups]) {
+    if constexpr (kForm == Form::kGeneral) {
+      if (HasBias(work.p)) {
+        StagedBias<kOwn>(work.BiasMemory()).AddTo(s, work.p.bias.type, work.params.logits);
+        is_next_fetched_ = Uniform(tile.end < work.StreamEnd());
+        if (is_next_fetched_) FetchBias(work, {tile.end, 2 * tile.end - tile.begin});
+      }
+    }
+    if (kForm == Form::kUsual || !has_holes_) return;
+    ForEachSum<kGroups>([&](int g, int j, int i) {
+      if (holes_ >> 8 * g & Pairs<kOwn, 1>::BitOf(0, j, i)) s[g][j][i] = -kInfinity<float>;
+    });
+  }
+
+  __device__ void Drop(const Problem& p, Scores (&weights)[kGroups]) const {
+    if constexpr (kForm == Form::kGeneral) {
+      if (HasDropout(p)) Pairs<kOwn, 4>::Fill(weights, dropped_, 0);
+    }
+  }
+  __device__ void UndoDropout(const auto& work, Scores (&grad)[kGroups]) const {
+    if constexpr (kForm == Form::kGeneral) PairsFrom<4>(work, 0).UndoDropout(grad, dropped_);
+  }
+
+ private:
+  using Holes = std::conditional_t<(kGroups > 4), uint64_t, uint32_t>;
+
+  __device__ static bool HasBias(const Problem& p) {
+    return kForm == Form::kGeneral && p.bias.whole.data;
+  }
+  __device__ static bool HasDropout(const Problem& p) {
+    return kForm == Form::kGeneral && p.dropout_rate;
+  }
+
+  __device__ static void FetchBias(const auto& work, Range tile) {
+    StagedBias<kOwn>(work.BiasMemory()).Fetch(work.p, work.ReadPlace(), tile);
+  }
+
+  template <int kCount>
+  __device__ static Pairs<kOwn, kCount> PairsFrom(const auto& work, int first) {
+    const Place place = work.ReadPlace();
+    const int own = place.first + ptx::Opaque(LaneIndex()) / 4;
+    return {work.p, place.sequence, place.head, own, own + 8, first};
+  }
+
+  // Each side lies in at most two blocks, and a lane looks at one of the four corners.
+  __device__ static uint32_t ContentsOf(const auto& work, Range tile) {
+    const Problem& p = work.p;
+    if (!p.mask_tiles) return kSomeVisible | kSomeHidden;
+    const Range own = work.OwnIndices(work.job());
+    const Range rows = kOwn == Side::kQueries ? own : tile,
+                keys = kOwn == Side::kQueries ? tile : own;
+    const int lane = ptx::Opaque(LaneIndex());
+    const int row_block = BlockOf<Side::kQueries>(p, lane & 1 ? rows.begin : rows.end - 1);
+    const int key_block = BlockOf<Side::kKeys>(p, lane & 2 ? keys.begin : keys.end - 1);
+    const int64_t line =
+        int64_t{work.job().sequence} * CeilDiv(p.queries, kIdBlockTokens) + row_block;
+    return __reduce_or_sync(kAllLanes,
+                            p.mask_tiles[line * CeilDiv(p.keys, kIdBlockTokens) + key_block]);
+  }
+
+  int has_holes_ = false,
+      is_next_fetched_ = false;  // As bools, they would share a vector register.
+  Holes holes_;
+  uint32_t dropped_;
+};
+
+}  // namespace jax_ops::attention

@@ -1,0 +1,106 @@
+// A warp's part of a tile of the bias, which it copies to shared memory a tile ahead.
+#pragma once
+
+#include "arch/sm90/panels.cuh"
+#include "attention/softmax.cuh"
+
+namespace jax_ops::attention {
+
+// The warp's 16 own indices by 64 streamed ones, laid out as the bias is: a line for each query
+// row. The whole warp calls each function.
+template <Side kOwn>
+class StagedBias {
+ public:
+  static int CountBytes(const PairArray& bias) {
+    return !bias.whole.data ? 0 : kRows * (SizeOf(bias.type) == 4 ? kPitch<4> : kPitch<2>);
+  }
+
+  __device__ explicit StagedBias(ptx::SharedAddress memory) : memory_(memory) {}
+
+  // Starts to copy a tile's part. Rows past a short tile's end get zeros.
+  __device__ void Fetch(const Problem& p, const Place& place, Range tile) const {
+    ptx::WaitForCopies();  // Those for a tile that was skipped.
+    __syncwarp();          // Every lane has read the last tile.
+    const int key = kOwnsRows ? tile.begin : place.first;
+    const Range rows =
+        kOwnsRows ? Range{place.first, p.rows()} : Range{tile.begin, min(tile.end, p.rows())};
+    p.bias.type == DType::kFloat32 ? Copy<uint32_t>(p, place, rows, key)
+                                   : Copy<uint16_t>(p, place, rows, key);
+    ptx::CommitCopies();
+  }
+
+  __device__ void AddTo(Scores (&s)[4], DType type, const Logits& logits) const {
+    ptx::WaitForCopies();
+    __syncwarp();  // Every lane's copies have landed.
+    if (type == DType::kBFloat16) return AddHalves<__nv_bfloat16>(s, logits);
+    if (type == DType::kFloat16) return AddHalves<__half>(s, logits);
+    const int lane = ptx::Opaque(LaneIndex());
+    ForEachSum<4>([&](int g, int j, int i) {
+      const int own = lane / 4 + i / 2 * 8, pair = 16 * g + 8 * j + lane % 4 * 2;
+      const float bias =
+          kOwnsRows ? ptx::LoadShared<Vector<float, 2>>(memory_ + own * kPitch<4> + 4 * pair)[i % 2]
+                    : ptx::LoadShared<float>(memory_ + (pair + i % 2) * kPitch<4> + 4 * own);
+      logits.AddClamped(s[g][j][i], logits.Clamp(bias));
+    });
+  }
+
+ private:
+  static constexpr bool kOwnsRows = kOwn == Side::kQueries;
+  static constexpr int kRows = kOwnsRows ? 16 : kTileRows, kKeys = kOwnsRows ? kTileRows : 16;
+  // The padding spreads each read over all banks.
+  template <int kSize>
+  static constexpr int kPitch = kKeys * kSize + (kOwnsRows && kSize == 4 ? 32 : 16);
+
+  template <typename Bits>
+  __device__ void Copy(const Problem& p, const Place& place, Range rows, int first_key) const {
+    constexpr int kSize = sizeof(Bits), N = kVectorSize<Bits>;
+    const unsigned lane = ptx::Opaque(LaneIndex());
+    const Bits* const head = static_cast<const Bits*>(p.bias.whole.data) +
+                             p.by_bias_repeat.Divide(place.sequence) * p.bias.size +
+                             p.bias.Offset(place.head * p.group, 0);
+    // Calls `move(destination, source, exists)` for this lane's pieces of `length` elements.
+    const auto for_piece = [&](unsigned piece, int length, auto move) {
+      const int local = piece / (kKeys / length), column = piece % (kKeys / length) * length;
+      const auto [token, member] = p.by_group.DivMod(rows.begin + local);
+      const unsigned offset = member * static_cast<unsigned>(p.bias.head_stride) +
+                              token * static_cast<unsigned>(p.bias.token_stride) +
+                              (first_key + column) * p.bias.key_stride;
+      move(memory_ + local * kPitch<kSize> + column * kSize, head + offset,
+           rows.begin + local < rows.end && first_key + column < p.keys);
+    };
+    if (p.has_aligned_bias) {
+#pragma unroll 4
+      for (int done = 0; done < kRows * kKeys / N; done += kWarpSize)
+        for_piece(done + lane, N, ptx::CopyAsync<16>);
+      return;
+    }
+#pragma unroll 4
+    for (int done = 0; done < kRows * kKeys; done += kWarpSize) {
+      for_piece(done + lane, 1, [](ptx::SharedAddress to, const Bits* from, bool exists) {
+        ptx::StoreShared(to, exists ? __ldg(from) : Bits{0});
+      });
+    }
+  }
+
+  template <typename T>
+  __device__ void AddHalves(Scores (&s)[4], const Logits& logits) const {
+    const unsigned lane = ptx::Opaque(LaneIndex());
+#pragma unroll
+    for (int g = 0; g < 4; ++g) {
+      uint32_t pairs[4];
+      if constexpr (kOwnsRows) {
+        ptx::LoadMatrices(pairs, memory_ + lane % 16 * kPitch<2> + lane / 16 * 16 + 32 * g);
+      } else {
+        const int row = 16 * g + lane / 16 * 8 + lane % 8;
+        ptx::LoadMatricesTransposed(pairs, memory_ + row * kPitch<2> + lane / 8 % 2 * 16);
+      }
+      ForEachSum<1>([&](int, int j, int i) {
+        logits.AddClamped(s[g][j][i], logits.Clamp(Vector<T, 2>{{pairs[2 * j + i / 2]}}[i % 2]));
+      });
+    }
+  }
+
+  ptx::SharedAddress memory_;
+};
+
+}  // namespace jax_ops::attention
