@@ -1,7 +1,8 @@
 // The ensemble and its gradients in one launch, for calls so small that launches are the cost.
 //
-// A block owns one batch element. A team of lanes sums each model; for the gradient, each logit
-// gathers from the models that hold it, in order, so overlaps need no atomics.
+// A block owns one batch element, or where they are many and tiny, a warp does. A team of lanes
+// sums each model; for the gradient, each logit gathers from the models that hold it, in order, so
+// overlaps need no atomics.
 
 #include "common/dispatch.cuh"
 #include "common/launch.cuh"
@@ -13,22 +14,31 @@
 namespace jax_ops {
 namespace {
 
-// With kFew, the first warp has a thread for every model, and sums over models need no barrier.
+constexpr int kBlockThreads = kMaxSmallModels, kLoads = 8;
+
+// kThreads share an element. With kFew, their first warp has a thread for every model, and sums
+// over models need no barrier.
 template <typename T, int kThreads, bool kFew>
-__global__ void __launch_bounds__(kThreads, (sizeof(T) < 8 ? 1024 : 512) / kThreads)
+__global__ void __launch_bounds__(kBlockThreads, sizeof(T) < 8 ? 4 : 2)
     SmallKernel(const __grid_constant__ SmallEnsembleArgs p) {
   using S = Sum<T>;
   constexpr int kWarps = kThreads / kWarpSize, kTeam = kWarps == 1 ? 4 : kWarpSize;
   const auto sum_models = [](S value) { return kFew ? LaneSum(value) : BlockSum(value); };
-  __shared__ int begins[kThreads], ends[kThreads];
-  __shared__ S sums[kThreads], scales[kThreads];
-  const int64_t element = blockIdx.x;
+  const auto sync = [] { kWarps == 1 ? __syncwarp() : __syncthreads(); };
+  struct Models {
+    int begins[kThreads], ends[kThreads];
+    S sums[kThreads], scales[kThreads];
+  };
+  __shared__ Models models[kBlockThreads / kThreads];
+  const int local = threadIdx.x / kThreads, thread = threadIdx.x % kThreads;
+  auto& [begins, ends, sums, scales] = models[local];
+  const int64_t element = int64_t{blockIdx.x} * (kBlockThreads / kThreads) + local;
+  if (element >= p.batch) return;
   const T* const logits = static_cast<const T*>(p.logits) + element * p.length;
-  const int size = p.length, model = threadIdx.x;
-  const bool has_model = model < p.models;
+  const int size = p.length, model = thread;
+  const bool has_model = model < p.models, has_means = p.means || p.total || p.weights_grad;
 
-  // All loads start here, so that their latencies overlap.
-  const T first_logit = model < size ? logits[model] : T{};
+  // All loads start before any is used, so that their latencies overlap.
   const auto read = [&]<typename V>(const Shared& array, V absent) {
     return has_model && array.data ? array.At<V>(element, p.models)[model] : absent;
   };
@@ -37,36 +47,48 @@ __global__ void __launch_bounds__(kThreads, (sizeof(T) < 8 ? 1024 : 512) / kThre
   const S given_weight = read(p.weights, S{0}), mean_grad = read({p.means_grad}, S{0});
   const S cotangent = p.cotangent.At<S>(element);
 
-  T* const kept = reinterpret_cast<T*>(DynamicSharedMemory());
-#pragma unroll(kFew ? 4 : 8)
-  for (int i = kThreads + threadIdx.x; i < size; i += kThreads) kept[i] = logits[i];
-  if (model < size) kept[model] = first_logit;
+  // The sigmoids, or where only the gradient is wanted their slopes.
+  S* const kept = reinterpret_cast<S*>(DynamicSharedMemory()) + local * size;
+  const auto keep = [&](auto value_of) {
+#pragma unroll 1
+    for (int first = thread; first < size; first += kLoads * kThreads) {
+      T x[kLoads];
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) x[i] = logits[min(first + i * kThreads, size - 1)];
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) {
+        if (first + i * kThreads < size)
+          kept[first + i * kThreads] = value_of(static_cast<S>(x[i]));
+      }
+    }
+  };
+  const auto slope_of = [](S x) { return Sigmoid<S>(x).slope; };
+  has_means ? keep([](S x) { return Sigmoid<S>::ValueOf(x); }) : keep(slope_of);
 
   if (const int step = min(length, size + 1); !p.offsets.data)
     begin = kFew ? LaneScan(step) - step : BlockScan<kWarps>(step).before;
   const bool in_range = begin >= 0 && length <= size - begin;
   begins[model] = in_range ? begin : 0;
   ends[model] = in_range ? begin + length : 0;
-  __syncthreads();  // Every model's range is written, and every logit.
+  sync();  // Every model's range is written, and all that is kept.
 
   S mean = 0;
-  if (p.means || p.total || p.weights_grad) {
+  if (has_means) {
 #pragma unroll 1
     for (int done = 0; done < p.models; done += kThreads / kTeam) {
-      const int m = done + threadIdx.x / kTeam, lane = threadIdx.x % kTeam, end = ends[m];
+      const int m = done + thread / kTeam, lane = thread % kTeam, end = ends[m];
       S sum = 0;
 #pragma unroll 1
       for (int first = begins[m] + lane; first < end; first += 8 * kTeam) {
         S part = 0;
-#pragma unroll 1
-        for (int i = first; i < min(first + 8 * kTeam, end); i += kTeam)
-          part += Sigmoid<S>::ValueOf(static_cast<S>(kept[i]));
+#pragma unroll
+        for (int i = 0; i < 8 * kTeam; i += kTeam) part += i < end - first ? kept[first + i] : 0;
         sum += part;
       }
       sum = LaneSum(sum, kTeam);
       if (lane == 0) sums[m] = sum;
     }
-    __syncthreads();  // Every model's sum is written.
+    sync();  // Every model's sum is written, and the sigmoids have been read.
     if (length > 0) mean = in_range ? sums[model] / length : kNaN<S>;
     if (p.means && has_model) static_cast<S*>(p.means)[element * p.models + model] = mean;
   }
@@ -94,10 +116,11 @@ __global__ void __launch_bounds__(kThreads, (sizeof(T) < 8 ? 1024 : 512) / kThre
   if (!p.logits_grad) return;
 
   scales[model] = (p.means_grad ? mean_grad : slope * weight) / max(length, 1);
-  __syncthreads();  // Every model's scale is written.
-  for (int first = WarpIndex() * kWarpSize; first < size; first += kThreads) {
+  sync();  // Every model's scale is written.
+  for (int first = thread - LaneIndex(); first < size; first += kThreads) {
     const int i = first + LaneIndex();
-    const S logit = i < size ? static_cast<S>(kept[i]) : 0;
+    const int inside = min(i, size - 1);
+    const S own_slope = has_means ? slope_of(static_cast<S>(logits[inside])) : kept[inside];
     S scale = 0;
     for (int m0 = 0; m0 < p.models; m0 += kWarpSize) {
       const int candidate = m0 + LaneIndex();
@@ -110,7 +133,7 @@ __global__ void __launch_bounds__(kThreads, (sizeof(T) < 8 ? 1024 : 512) / kThre
     }
     if (i >= size) continue;
     static_cast<T*>(p.logits_grad)[element * size + i] =
-        static_cast<T>(scale == 0 ? 0 : scale * Sigmoid<S>(logit).slope);
+        static_cast<T>(scale == 0 ? 0 : scale * own_slope);
   }
 }
 
@@ -121,12 +144,14 @@ cudaError_t LaunchSmallEnsemble(const SmallEnsembleArgs& args, const Queue& queu
     // With a warp to each, many tiny ensembles all run at once.
     const bool has_few = args.models <= kWarpSize;
     const bool is_tiny = has_few && args.length <= 1024 && args.batch >= 1024;
-    return Launch("sm80/small",
-                  is_tiny   ? SmallKernel<T, kWarpSize, true>
-                  : has_few ? SmallKernel<T, kMaxSmallModels, true>
-                            : SmallKernel<T, kMaxSmallModels, false>,
-                  {args.batch, is_tiny ? kWarpSize : kMaxSmallModels, args.length * sizeof(T)},
-                  queue, args);
+    const int elements = is_tiny ? kBlockThreads / kWarpSize : 1;
+    return Launch(
+        "sm80/small",
+        is_tiny   ? SmallKernel<T, kWarpSize, true>
+        : has_few ? SmallKernel<T, kBlockThreads, true>
+                  : SmallKernel<T, kBlockThreads, false>,
+        {CeilDiv(args.batch, elements), kBlockThreads, elements * args.length * sizeof(Sum<T>)},
+        queue, args);
   });
 }
 
