@@ -17,6 +17,7 @@ Status Distillation(Call& call);
 Status EnsembleSmall(Call& call);
 Status EnsembleStream(Call& call);
 Status KlDiv(Call& call);
+Status LinearCrossEntropy(Call& call);
 Status TopKDistillation(Call& call);
 
 struct Target {
@@ -42,6 +43,7 @@ inline constexpr Target kTargets[] = {
     MakeTarget<EnsembleSmall>("jax_ops_ensemble_small_v1"),
     MakeTarget<EnsembleStream>("jax_ops_ensemble_stream_v1"),
     MakeTarget<KlDiv>("jax_ops_kl_div_v1"),
+    MakeTarget<LinearCrossEntropy>("jax_ops_linear_cross_entropy_v1"),
     MakeTarget<TopKDistillation>("jax_ops_top_k_distillation_v1"),
 };
 

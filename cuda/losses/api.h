@@ -52,6 +52,21 @@ struct LossArgs {
   bool IsDenseMixture() const { return target == LossTarget::kDense && beta != 0 && beta != 1; }
 };
 
+inline constexpr int kMaxFusedParts = 32;
+
+// The loss against labels, straight from 16-bit hidden states. It has no logits and no gradient.
+struct FusedLossArgs : LossArgs {
+  int width;            // A multiple of 8.
+  const void* hidden;   // [rows, width]
+  Shared embedding;     // [classes, width]: the head, transposed.
+  Shared bias;          // [classes] float32, or absent.
+  float* label_logits;  // Workspace, [rows].
+};
+
+// Null where the kernel is faster than XLA's product and a pass over the logits.
+const char* WhyXlaIsFaster(const FusedLossArgs& args, const Device& device);
+cudaError_t LaunchFusedLoss(const FusedLossArgs& args, const Queue& queue);
+
 // Few long rows are cut into parts, to give every multiprocessor several blocks.
 int CountLossParts(const LossArgs& args);
 cudaError_t LaunchLoss(const LossArgs& args, const Queue& queue);

@@ -156,7 +156,7 @@ class DenseRow {
                                    : static_cast<S>(static_cast<const B*>(p_.b.logits)[at]);
       const Model& student = StudentIsA() ? p_.a : p_.b;
       cross_entropy = log(moments_.sum_hard) +
-                      (StudentMax() - (student.cap.As<S>() > 0 ? student.Cap(logit) : logit));
+                      (StudentMax() - (student.cap.As<S>() > 0 ? student.Capped(logit) : logit));
     }
     static_cast<S*>(p_.hard)[row_] = cross_entropy;
   }
@@ -188,10 +188,7 @@ class DenseRow {
   __device__ static void Unpack(const Vector<T, N>& logits, const Model& model, S (&values)[N]) {
 #pragma unroll
     for (int i = 0; i < N; ++i) values[i] = logits[i];
-    if (!kPlain && model.cap.As<S>() > 0) {
-#pragma unroll
-      for (S& value : values) value = model.Cap(value);
-    }
+    if (!kPlain && model.cap.As<S>() > 0) model.Cap(values);
   }
 
   // The maximum of 16-bit logits, two at a time.

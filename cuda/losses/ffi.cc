@@ -1,5 +1,5 @@
-// Axes: v classes, k listed classes, o outcomes (k + 1), p parts of a row, r the numbers in a
-// part's partial result.
+// Axes: d the hidden width, v classes, k listed classes, o outcomes (k + 1), p parts of a row, r
+// the numbers in a part's partial result.
 
 #include "ffi/call.h"
 #include "losses/api.h"
@@ -14,8 +14,8 @@ ModelLogits ReadModel(Call& call, const std::string& name) {
 }
 
 // What all targets have.
-LossArgs ReadRows(Call& call, LossTarget target) {
-  LossArgs args{.student = ReadModel(call, "student"), .target = target};
+LossArgs ReadRows(Call& call, ModelLogits student, LossTarget target) {
+  LossArgs args{.student = student, .target = target};
   const DType sum_type = SumType(args.student.type);
   args.teacher.type = args.student.type;
   args.rows = call.batch();
@@ -35,6 +35,19 @@ LossArgs ReadRows(Call& call, LossTarget target) {
   return args;
 }
 
+LossArgs ReadLabelledRows(Call& call, ModelLogits student) {
+  LossArgs args = ReadRows(call, student, LossTarget::kLabel);
+  const DType sum_type = SumType(args.student.type);
+  call.Require(args.labels.data, "labels is missing");
+  args.label_smoothing = call.SharedInput("label_smoothing", "", sum_type);
+  args.z_loss = call.SharedInput("z_loss", "", sum_type);
+  args.padding = call.Integer("padding", 0, args.classes - 1);
+  args.logsumexp = call.OptionalOutput("logsumexp", "", sum_type);
+  args.entropy = call.OptionalOutput("entropy", "", sum_type);
+  args.prediction = static_cast<int32_t*>(call.OptionalOutput("prediction", "", DType::kInt32));
+  return args;
+}
+
 Status LaunchWithWorkspace(Call& call, LossArgs args) {
   const int parts = CountLossParts(args);
   args.partials = call.Workspace("records", "pr", SumType(args.student.type), parts > 1,
@@ -48,7 +61,7 @@ Status LaunchWithWorkspace(Call& call, LossArgs args) {
 }  // namespace
 
 Status Distillation(Call& call) {
-  LossArgs args = ReadRows(call, LossTarget::kDense);
+  LossArgs args = ReadRows(call, ReadModel(call, "student"), LossTarget::kDense);
   args.teacher = ReadModel(call, "teacher");
   // Programs saved by the first release bring these.
   const void* unit_student_grad = call.OptionalInput("unit_student_grad", "v", args.student.type);
@@ -60,22 +73,36 @@ Status Distillation(Call& call) {
 }
 
 Status CrossEntropy(Call& call) {
-  LossArgs args = ReadRows(call, LossTarget::kLabel);
+  LossArgs args = ReadLabelledRows(call, ReadModel(call, "student"));
   const DType sum_type = SumType(args.student.type);
-  call.Require(args.labels.data, "labels is missing");
-  args.label_smoothing = call.SharedInput("label_smoothing", "", sum_type);
-  args.z_loss = call.SharedInput("z_loss", "", sum_type);
-  args.padding = call.Integer("padding", 0, args.classes - 1);
-  args.logsumexp = call.OptionalOutput("logsumexp", "", sum_type);
-  args.entropy = call.OptionalOutput("entropy", "", sum_type);
-  args.prediction = static_cast<int32_t*>(call.OptionalOutput("prediction", "", DType::kInt32));
   args.logsumexp_grad = call.OptionalInput("logsumexp_grad", "", sum_type);
   args.entropy_grad = call.OptionalInput("entropy_grad", "", sum_type);
   return LaunchWithWorkspace(call, args);
 }
 
+Status LinearCrossEntropy(Call& call) {
+  const DType type = call.FloatTypeOf("hidden");
+  const void* const hidden = call.Input("hidden", "d", type);
+  const Shared embedding = call.SharedInput("embedding", "vd", type);
+  FusedLossArgs args{
+      ReadLabelledRows(call, {.type = type, .soft_cap = call.Real("student_soft_cap")}),
+      call.SmallExtent('d'), hidden, embedding, call.SharedInput("bias", "v", DType::kFloat32)};
+  call.Require(args.rows < (1 << 30), "hidden must have fewer than 2^30 rows");
+  call.Require(embedding.data, "embedding is missing");
+  call.Require(SizeOf(type) == 2 && args.width % 8 == 0,
+               "hidden must be of a 16-bit type, with a width that is a multiple of 8");
+  args.partials = call.Workspace("partials", "pr", DType::kFloat32, true,
+                                 {UpTo({'p', kMaxFusedParts}), {'r', kLossPartialSize}});
+  args.label_logits =
+      static_cast<float*>(call.Workspace("label_logits", "", DType::kFloat32, true));
+  call.Require(args.partials && args.label_logits, "partials or label_logits is missing");
+  args.parts = std::min(call.SmallExtent('p'), kMaxFusedParts);
+  call.PreferXla(WhyXlaIsFaster(args, call.device()));
+  return call.Launch(LaunchFusedLoss, args);
+}
+
 Status TopKDistillation(Call& call) {
-  LossArgs args = ReadRows(call, LossTarget::kList);
+  LossArgs args = ReadRows(call, ReadModel(call, "student"), LossTarget::kList);
   args.teacher_ids = static_cast<const int32_t*>(call.Input("teacher_ids", "k", DType::kInt32));
   args.teacher_log_probs = call.Input("teacher_log_probs", "o", SumType(args.student.type));
   args.listed = call.SmallExtent('k');

@@ -18,8 +18,9 @@ class LabelRow : public StudentRow<T> {
   using typename Base::Logits, typename Base::Moments, typename Base::Part, typename Base::S;
   static constexpr LossTarget kTarget = LossTarget::kLabel;
 
-  __device__ LabelRow(const Problem& p, int64_t row, RowScalars<S> scalars)
-      : Base(p, row, scalars) {
+  // Where the logits are not in memory, the caller gives the label's.
+  __device__ LabelRow(const Problem& p, int64_t row, RowScalars<S> scalars, auto... label_logit)
+      : Base(p, row, scalars, label_logit...) {
     rebase.has_depth = p.entropy || p.entropy_grad;
     rebase.has_total = p.label_smoothing.data && p.hard;
     rebase.has_top = p.prediction;
@@ -28,17 +29,22 @@ class LabelRow : public StudentRow<T> {
   // The vectors start at class `first`, and `stride` classes apart.
   template <int kCount>
   __device__ void AddMoments(Moments& m, const Logits (&logits)[kCount], int first, int stride) {
-    const auto class_of = [&](int i) { return first + i / N * stride + i % N; };
     S x[kCount * N];
 #pragma unroll
     for (int i = 0; i < kCount * N; ++i) x[i] = logits[i / N].b[i % N];
+    AddLogits(m, x, [&](int i) { return first + i / N * stride + i % N; });
+  }
+
+  // `class_of(i)` must rise with i.
+  template <int kCount>
+  __device__ void AddLogits(Moments& m, S (&x)[kCount], auto class_of) {
     if (rebase.has_top) {
       const S before = m.top;
 #pragma unroll
       for (const S value : x) m.top = fmax(m.top, value);
       if (m.top > before) {
 #pragma unroll
-        for (int i = kCount * N - 1; i >= 0; --i)
+        for (int i = kCount - 1; i >= 0; --i)
           m.top_class = x[i] == m.top ? class_of(i) : m.top_class;
       }
     }
@@ -46,12 +52,12 @@ class LabelRow : public StudentRow<T> {
     this->AddExponentials(m, x);
     if (!rebase.has_total) return;
     const auto exists = [&](int i) { return 0 <= class_of(i) && class_of(i) < CountClasses(); };
-    if (exists(0) && exists(kCount * N - 1)) {
-      m.total += Base::template SumOf<kCount * N>([&](int i) { return x[i]; });
-      m.count += kCount * N;
+    if (exists(0) && exists(kCount - 1)) {
+      m.total += Base::template SumOf<kCount>([&](int i) { return x[i]; });
+      m.count += kCount;
     } else {
-      m.total += Base::template SumOf<kCount * N>([&](int i) { return exists(i) ? x[i] : 0; });
-      m.count += Base::template SumOf<kCount * N>(exists);
+      m.total += Base::template SumOf<kCount>([&](int i) { return exists(i) ? x[i] : 0; });
+      m.count += Base::template SumOf<kCount>(exists);
     }
   }
 

@@ -21,4 +21,21 @@ cudaError_t LaunchLoss(const LossArgs& args, const Queue& queue) {
   return LaunchAnyRows(args, queue);
 }
 
+const char* WhyXlaIsFaster(const FusedLossArgs& args, const Device& device) {
+  if (!kHasHopperKernels || !device.is_hopper()) return "XLA's products are faster on this GPU";
+  return args.width > 4096 ? "XLA's products are faster on wide models" : nullptr;
+}
+
+cudaError_t LaunchFusedLoss(const FusedLossArgs& given, const Queue& queue) {
+  using namespace losses;
+  FusedLossArgs args = given;
+  auto product = LaunchFusedProduct;
+  if constexpr (kHasHopperKernels) {
+    if (queue.device.is_hopper() && AreAligned(16, args.hidden, args.embedding.data))
+      product = LaunchHopperFusedProduct, args.parts = CountHopperFusedParts(args, queue.device);
+  }
+  const cudaError_t error = product(args, queue);
+  return error ? error : LaunchMergeParts(args, queue);
+}
+
 }  // namespace jax_ops

@@ -15,9 +15,39 @@ struct Model : ModelLogits {
   Model(const ModelLogits& model, double share)
       : ModelLogits(model), cap(soft_cap), inverse_cap(1 / soft_cap), share(share) {}
 
+  // A logit gets the same bits whatever others it is with.
+  template <typename S, int kCount>
+  __device__ void Cap(S (&logits)[kCount]) const {
+    const S inverse = inverse_cap.As<S>();
+    if constexpr (sizeof(S) == 4) {
+      // Most logits are well inside the cap, and need no exponential.
+      S largest = 0;
+#pragma unroll
+      for (const S logit : logits) largest = fmaxf(largest, fabsf(logit));
+      if (largest * inverse < kSmallTanh) {
+#pragma unroll
+        for (S& logit : logits) logit = fmaf(logit, TanhShortfall(logit * inverse), logit);
+        return;
+      }
+    }
+#pragma unroll
+    for (S& logit : logits) {
+      const S x = logit * inverse;
+      S capped;
+      if constexpr (sizeof(S) == 4) {
+        capped = fabsf(x) < kSmallTanh ? fmaf(logit, TanhShortfall(x), logit)
+                                       : cap.As<S>() * copysignf(FastTanh(fabsf(x)), x);
+      } else {
+        capped = cap.As<S>() * tanh(x);
+      }
+      if (logit != -kInfinity<S>) logit = capped;
+    }
+  }
+
   template <typename S>
-  __device__ S Cap(S logit) const {
-    return logit == -kInfinity<S> ? logit : cap.As<S>() * tanh(logit * inverse_cap.As<S>());
+  __device__ S Capped(S logit) const {
+    S one[] = {logit};
+    return Cap(one), one[0];
   }
 
   // Cap's derivative, from its value.

@@ -34,17 +34,21 @@ class StudentRow {
 
  protected:
   __device__ StudentRow(const Problem& p, int64_t row, RowScalars<S> scalars)
+      : StudentRow(p, row, scalars, 0) {
+    label_logit_ = LogitOf(label_);
+  }
+  __device__ StudentRow(const Problem& p, int64_t row, RowScalars<S> scalars, S label_logit)
       : rebase{static_cast<S>(kLog2E) / scalars.temperature},
         p_(p),
         row_(row),
         temperature_(scalars.temperature),
         label_(scalars.label),
-        label_logit_(LogitOf(label_)) {}
+        label_logit_(label_logit) {}
 
   __device__ bool HasValidLabel() const { return IsClass(label_); }
   __device__ bool IsClass(int index) const { return 0 <= index && index < p_.classes; }
   __device__ bool HasCap() const { return p_.b.cap.As<S>() > 0; }
-  __device__ S Capped(S logit) const { return HasCap() ? p_.b.Cap(logit) : logit; }
+  __device__ S Capped(S logit) const { return HasCap() ? p_.b.Capped(logit) : logit; }
 
   // Before the cap.
   __device__ S LogitOf(int index) const {
@@ -54,9 +58,7 @@ class StudentRow {
 
   template <int kCount>
   __device__ void Cap(S (&x)[kCount]) const {
-    if (!HasCap()) return;
-#pragma unroll
-    for (S& value : x) value = p_.b.Cap(value);
+    if (HasCap()) p_.b.Cap(x);
   }
 
   // Adds capped logits to all the moments of exponentials, and leaves them less the maximum.

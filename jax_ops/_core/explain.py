@@ -74,7 +74,11 @@ def _kernels(equation: JaxprEqn) -> Iterator[str]:
         yield from (
             [f"xla ({chosen.why_xla})"] if chosen.why_xla else (x.kernel for x in chosen.launches)
         )
-    for inner in jaxprs_in_params(equation.params):
+    programs = list(jaxprs_in_params(equation.params))
+    if platforms := equation.params.get("branches_platforms"):  # Of `platform_dependent`.
+        pairs = zip(programs, platforms, strict=True)
+        programs = [next(x for x, names in pairs if not names or _platform() in names)]
+    for inner in programs:
         for other in inner.eqns:
             yield from _kernels(other)
 

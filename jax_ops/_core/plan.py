@@ -109,8 +109,8 @@ def choose(
     if platform != "cuda" and may_choose:
         return Plan(why_xla=f"the platform is {platform}")
     extension = extensions.for_platform(platform)
-    device = H100 if is_saved else _local_device(extension)
-    portable = not is_saved and os.environ.get("JAX_OPS_PORTABLE") == "1"
+    device = H100 if is_saved else local_device(extension)
+    portable = not is_saved and is_portable()
     axes = call.results[0].axes
     batch = math.prod(result.shape[: result.ndim - len(axes)])
     shards = math.prod(
@@ -132,6 +132,10 @@ def choose(
     return dataclasses.replace(plan, why_xla="")
 
 
-def _local_device(extension: ModuleType) -> Device:
+def is_portable() -> bool:
+    return os.environ.get("JAX_OPS_PORTABLE") == "1"
+
+
+def local_device(extension: ModuleType) -> Device:
     ordinals = (d.local_hardware_id for d in jax.local_devices() if d.platform == "gpu")
     return Device(*(extension.describe_device(next(ordinals, 0)) or H100))

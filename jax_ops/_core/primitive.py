@@ -96,16 +96,30 @@ class Kernel(Generic[Options, Operands, Results]):
         return self._name_results(call, results)
 
     def plan(
-        self, options: Options, operands: Operands, types: Types, mapped: int = 1, **extents: int
+        self,
+        options: Options,
+        operands: Operands,
+        types: Types,
+        mapped: int = 1,
+        *,
+        is_local: bool = False,
+        **extents: int,
     ) -> plan.Plan:
         """The plan of such a call, `mapped` times over, as far as tracing can tell.
 
-        The operands may be stand-ins. The plan that counts is made at lowering.
+        The operands may be stand-ins. The plan that counts is made at lowering. This one is for
+        an H100, unless it `is_local` to this machine's GPU.
         """
         call, arrays = self._describe(options, operands, types, extents), leaves_by_name(operands)
         batch = mapped * math.prod(call.batch_shape([arrays[x.name] for x in call.operands]))
         planner = extension.for_any_platform()
-        return plan.ask(planner, call, batch, plan.H100) if planner else plan.Plan()
+        if not planner:
+            return plan.Plan(why_xla="there are no kernels" * is_local)
+        if is_local:
+            return plan.ask(
+                planner, call, batch, plan.local_device(planner), portable=plan.is_portable()
+            )
+        return plan.ask(planner, call, batch, plan.H100)
 
     def _describe(
         self, options: Options, operands: Operands, types: Types, extents: Extents

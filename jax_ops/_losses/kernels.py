@@ -6,6 +6,7 @@ from typing import Annotated, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jax_ops._core.buffers import Buffer
 from jax_ops._core.checks import sum_type
@@ -92,6 +93,15 @@ def _kernel(name: str, spent: str | None) -> Kernel[Options, _Inputs, Results]:
     return Kernel(f"jax_ops_{name}_v1", Results, _row_reference, aliases=aliases)
 
 
+def term_types(options: Options, factors: Factors, dtype: DTypeLike) -> dict[str, DTypeLike | None]:
+    types = {
+        "soft": None if factors.hard_weight is None else dtype,
+        "hard": None if factors.labels is None else dtype,
+    }
+    aux = {"logsumexp": dtype, "entropy": dtype, "prediction": jnp.int32}
+    return types | aux if options.return_aux else types
+
+
 def run_kernel(
     options: Options,
     operands: Operands,
@@ -109,14 +119,8 @@ def run_kernel(
     factors, seeds = jax.tree.map(
         lambda x: jnp.expand_dims(x, range(x.ndim, student.ndim - 1)), (factors, seeds)
     )
-    term = sum_type(student) if terms else None
-    types = {
-        "soft": None if factors.hard_weight is None else term,
-        "hard": None if factors.labels is None else term,
-        "student_grad": student.dtype if "student" in gradients else None,
-    }
-    if terms and options.return_aux:
-        types |= {"logsumexp": term, "entropy": term, "prediction": jnp.dtype(jnp.int32)}
+    types = term_types(options, factors, sum_type(student)) if terms else {}
+    types["student_grad"] = student.dtype if "student" in gradients else None
     if teacher is None:
         name = "cross_entropy" if factors.teacher_ids is None else "top_k_distillation"
         kernel = _kernel(name, "student" if logits_are_spent else None)

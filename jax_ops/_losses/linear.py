@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax_ops._core.checks import sum_type
 from jax_ops._core.gradient import Wanted, differentiable
 from jax_ops._core.symbolic import is_static
+from jax_ops._losses import fused
 from jax_ops._losses import linear_reference as reference
 from jax_ops._losses import reference as from_logits
 from jax_ops._losses.arguments import Factors, LinearOperands, Operands, Options
@@ -168,9 +169,16 @@ def _forward(options: Options, operands: LinearOperands, wanted: Wanted) -> tupl
         padded_options, padded = _pad_classes(options, operands)
         logits = _logits(padded_options, reference.take_chunk(padded, 0))
     boost = _boost(operands, Seeds())
-    terms, gradients = _run_chunks(
-        options, operands, Seeds(boost), wanted if is_scalar else {}, logits
-    )
+    early = wanted if is_scalar else {}
+
+    def by_chunks() -> tuple[Terms, _Gradients]:
+        return _run_chunks(options, operands, Seeds(boost), early, logits)
+
+    if early or (wanted and logits):
+        terms, gradients = by_chunks()
+    else:
+        terms = fused.where_faster(options, operands, lambda: by_chunks()[0])
+        gradients = _Gradients()
     loss = from_logits.finish(options, operands.factors, terms)
     return loss, _Saved(operands, terms, gradients, boost, logits)
 

@@ -10,6 +10,7 @@ import dataclasses
 import math
 from collections.abc import Callable
 from functools import partial
+from unittest import mock
 
 import emulator
 import harness
@@ -22,6 +23,7 @@ from jax.sharding import PartitionSpec as P
 from test_exported import FOLDER
 
 import jax_ops
+from jax_ops._losses import fused
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,10 +80,20 @@ def labelled(student, teacher, weights, **rest):
     )
 
 
-def with_aux(logits, **rest):
+def with_aux(*model, **rest):
     options = {"label_smoothing": 0.1, "z_loss": 0.01, "logits_soft_cap": 2.0, "return_aux": True}
-    loss, aux = jax_ops.cross_entropy(logits, [5, -1, 9000], **options, **rest)
+    function = jax_ops.cross_entropy if len(model) == 1 else jax_ops.linear_cross_entropy
+    loss, aux = function(*model, [5, -1, 9000], **options, **rest)
     return loss, aux.logsumexp, aux.entropy, aux.prediction.astype(jnp.float32)
+
+
+def scored(hidden, embedding, bias, implementation):
+    """Rounded in the same way for XLA, which is given float32."""
+    hidden, embedding, bias = (x.astype(jnp.float16) for x in (hidden, embedding, bias))
+    with mock.patch.object(fused, "where_faster", lambda *call: fused.row_terms(*call[:2])):
+        return with_aux(
+            hidden, embedding.T, head_bias=bias, chunk_size=1, implementation=implementation
+        )
 
 
 def listed(logits, **rest):
@@ -141,6 +153,7 @@ PROGRAMS = {
     "batch_fc-float32-weight": Program(narrowed, [(2, 600, 80), (2, 80, 24)]),
     "batch_fc-x-grad-alone": layers(9, 20, 20, constants=2),
     "cross_entropy": Program(with_aux, [(3, 17000)]),
+    "linear_cross_entropy": Program(scored, [(3, 8), (9001, 8), (9001,)], "float16", constants=3),
     "top-k": Program(listed, [(3, 17000)]),
     "distillation-labels": Program(
         partial(labelled, temperature=2.0, student_soft_cap=3.0, teacher_soft_cap=2.0),

@@ -154,7 +154,15 @@ FAMILIES = {
     "ensemble-small": (_segments(3), [(3,), (3,)], ALL, _ensemble),
     "ensemble-large": (_segments(300), [(300,), (300,)], ALL, _ensemble),
 }
-ON_HOPPER = ["attention", "attention-with-ids", "batch_fc", "distillation", "labels", "top-k"]
+ON_HOPPER = [
+    "attention",
+    "attention-with-ids",
+    "attention-with-a-bias",
+    "batch_fc",
+    "distillation",
+    "labels",
+    "top-k",
+]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -243,3 +251,17 @@ def test_a_saved_program_reserves_them_at_a_symbolic_length(cuda):
     export = jax.export.export(jax.jit(train(attend)), platforms=["cuda"], disabled_checks=checks)
     with mock.patch.dict(extension._extensions, cuda=cuda):
         assert ("tile_records" in export(*[spec] * 3).mlir_module()) == cuda.has_hopper_kernels
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("rows", [1000, 8192])
+def test_hopper_scores_many_rows_with_no_logits(cuda, gpu, rows):
+    def score(hidden, embedding):
+        return jax_ops.linear_cross_entropy(hidden, embedding.T, np.zeros(rows, int))
+
+    jax.clear_caches()
+    described = types.SimpleNamespace(plan=cuda.plan, describe_device=lambda _: GPUS[gpu])
+    with mock.patch.object(extension, "for_any_platform", lambda: described):
+        text = lower(cuda, score, shaped(rows, 768), shaped(50257, 768), gpu=gpu)[0]
+    is_fused = (gpu, rows) == ("H100", 8192) and cuda.has_hopper_kernels
+    assert ("jax_ops_linear_cross_entropy" in text) == is_fused == ("dot_general" not in text)

@@ -56,6 +56,13 @@ def cross_entropy(x, **kw):
     return loss + aux.entropy + aux.prediction
 
 
+def scored(hidden, embedding, **kw):
+    options = {"reduction": "none", "chunk_size": len(hidden) // 2}
+    return jax_ops.linear_cross_entropy(
+        hidden, embedding.T, np.arange(len(hidden)), **options, **kw
+    )
+
+
 def top_k(x, **kw):
     ids = (np.arange(len(x))[:, None] + np.arange(40) * 225) % x.shape[1]
     return jax_ops.top_k_distillation_loss(x, np.full(ids.shape, -4.0), ids, **kw)
@@ -97,6 +104,19 @@ CASES = {
         [(2, 300, 4, 64), *[(2, 300, 2, 64)] * 2, (4, 300, 300)],
         "BiasGrad",
     ),
+    "attention-general-aligned": (
+        bind(jax_ops.dot_product_attention, is_causal=True),
+        [(2, 200, 2, 128)] * 3 + [(2, 200, 200)],
+        "BiasGrad",
+    ),
+    "attention-mask-256": (
+        bind(
+            jax_ops.dot_product_attention,
+            mask=np.arange(300)[:, None] // 130 != np.arange(300) // 130,
+        ),
+        [(2, 300, 2, 256)] * 3,
+        "MaskTiles",
+    ),
     "attention-512": attention(512, "Mainloop", window=(200, 30)),
     "kl_div-long": (bind(jax_ops.kl_div, log_target=True), [(5, 20011)] * 2, "LongRows"),
     "kl_div-short": (
@@ -118,6 +138,7 @@ CASES = {
     "distillation-short": (bind(jax_ops.distillation_loss, beta=0.5), [(300, 77)] * 2, "AnyRows"),
     "cross_entropy-long": (cross_entropy, [(300, 9001)], "Cluster"),
     "cross_entropy-short": (cross_entropy, [(300, 77)], "AnyRows"),
+    "linear_cross_entropy": (scored, [(300, 72), (1001, 72)], "MergeParts"),
     "top-k-long": (top_k, [(300, 9001)], "Cluster"),
     "top-k-short": (top_k, [(300, 77)], "AnyRows"),
     "pool-direct": pool((3, 9, 13, 16), 2, kernel="Spread"),

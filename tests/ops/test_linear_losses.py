@@ -9,10 +9,11 @@ import pytest
 import test_cross_entropy as labelled
 import test_distillation as dense
 import test_top_k_distillation as listed
-from harness import FLOAT_TYPES, assert_accurate, assert_close, random
+from harness import FLOAT_TYPES, assert_accurate, assert_close, kernel_results, random
 from operator_table import assert_trees_close
 
 import jax_ops
+from jax_ops._losses import fused
 
 ROWS, CLASSES = (3, 21), 203
 
@@ -105,6 +106,38 @@ def test_distillation_with_biases():
         return [jax_ops.linear_distillation_loss(*arrays[:2], *arrays[3:5], **rest)]
 
     check(operator, lambda s, t, c: dense.answer(s, t, *c), "float32", [()], models=2)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rows", "classes", "width", "heads"),
+    [("bfloat16", 300, 1003, 72, 1), ("float16", 70, 8300, 16, 2), ("bfloat16", 5, 1, 8, 1)],
+)
+@pytest.mark.parametrize("has_options", [False, True])
+def test_the_fused_product(monkeypatch, has_options, dtype, rows, classes, width, heads):
+    """Small whole numbers make the logits exact, so the loss from logits is the answer."""
+    monkeypatch.setattr(fused, "where_faster", lambda *call: fused.row_terms(*call[:2]))
+    jax.clear_caches()
+    shapes = (rows, width), (width, classes), (classes,)
+    hidden, head, bias = (
+        random(i, (heads, *x)).round().astype(dtype) for i, x in enumerate(shapes)
+    )
+    options = {"labels": np.arange(rows) * 37 % (classes + 1) - 1}
+    if has_options:
+        options = labelled.every_option((rows,), classes) | {"return_aux": True}
+        hidden[:, options["weights"] == 0] = np.nan
+    options["reduction"] = "none"
+
+    def ours(hidden, head, bias):
+        rest = {"head_bias": bias if has_options else None, "implementation": "cuda"}
+        return jax_ops.linear_cross_entropy(hidden, head, **options, **rest)
+
+    assert "dot_general" not in jax.jit(jax.vmap(ours)).lower(hidden, head, bias).as_text()
+    logits = hidden.astype("f") @ head.astype("f") + has_options * bias[:, None].astype("f")
+    expected = jax.vmap(functools.partial(jax_ops.reference.cross_entropy, **options))(logits)
+    for results in kernel_results(jax.vmap(ours), hidden, head, bias):
+        close = functools.partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-5, equal_nan=False)
+        jax.tree.map(close, results, expected)
+    jax.clear_caches()
 
 
 @pytest.fixture

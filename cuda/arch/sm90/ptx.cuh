@@ -1,4 +1,4 @@
-// Hopper's instructions. Only for the hopper_*.cu files, which are built for sm_90a alone.
+// Hopper's instructions. Only for the sm90/ folders, which are built for sm_90a alone.
 #pragma once
 
 #include "arch/sm80/ptx.cuh"
@@ -61,6 +61,15 @@ class Barrier {
 
   __device__ void Arrive(int count) {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(count) : "memory");
+  }
+
+  // At the same barrier in block `rank` of the cluster.
+  __device__ void ArriveInBlock(int rank) {
+    asm volatile(
+        "{\n.reg .b32 to;\nmapa.shared::cluster.u32 to, %0, %1;\n"
+        "mbarrier.arrive.shared::cluster.b64 _, [to];\n}" ::"r"(address()),
+        "r"(rank)
+        : "memory");
   }
 
   __device__ void ArriveAndExpect(int bytes) {
@@ -135,6 +144,18 @@ __device__ inline void LoadBox(SharedAddress destination, const void* map, const
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes "
       "[%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(destination),
       "l"(map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "r"(barrier.address())
+      : "memory");
+}
+
+// To the same place, and the same barrier, in each of the cluster's kBlocks.
+template <int kBlocks>
+__device__ inline void LoadBoxToCluster(SharedAddress destination, const void* map,
+                                        const Corner& at, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(destination),
+      "l"(map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "r"(barrier.address()),
+      "h"(static_cast<uint16_t>((1 << kBlocks) - 1))
       : "memory");
 }
 

@@ -1,4 +1,4 @@
-// A warpgroup's asynchronous matrix products on 16-bit types: 64 x n x 16, for n of 32 to 128.
+// A warpgroup's asynchronous matrix products on 16-bit types: 64 x n x 16, for n of 32 to 256.
 //
 // Operands in shared memory are panels: rows of 128 bytes, from a 1024-byte boundary, in the copy
 // engine's 128-byte swizzle (a row's 16-byte piece i is at place i ^ (row % 8)).
@@ -102,6 +102,31 @@ __device__ inline void MultiplyRows(ProductSums<2>& sums, uint32_t a, uint32_t b
     JAX_OPS_WGMMA_32("bf16.bf16");
   }
 #undef JAX_OPS_WGMMA_32
+}
+
+// The same for 256 rows of b.
+template <typename T>
+__device__ inline void MultiplyRows(ProductSums<16>& sums, uint32_t a, uint32_t b,
+                                    bool accumulate) {
+#define JAX_OPS_LAST_64                                                                      \
+  "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, "    \
+  "%81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, "    \
+  "%98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, " \
+  "%113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define JAX_OPS_WGMMA_256(type)                                                                    \
+  asm volatile(                                                                                    \
+      "{\n.reg .b64 a, b;\n.reg .pred p;\nmov.b64 a, {%128, %130};\nmov.b64 b, {%129, %130};\n"    \
+      "setp.ne.b32 p, %131, 0;\nwgmma.mma_async.sync.aligned.m64n256k16.f32." type                 \
+      " {" JAX_OPS_FIRST_32 ", " JAX_OPS_NEXT_32 ", " JAX_OPS_LAST_64 "}, a, b, p, 1, 1, 0, 0;\n}" \
+      : JAX_OPS_SUM_32(0), JAX_OPS_SUM_32(4), JAX_OPS_SUM_32(8), JAX_OPS_SUM_32(12)                \
+      : "r"(a), "r"(b), "n"(kDescriptorHigh), "r"(int{accumulate}))
+  if constexpr (std::is_same_v<T, __half>) {
+    JAX_OPS_WGMMA_256("f16.f16");
+  } else {
+    JAX_OPS_WGMMA_256("bf16.bf16");
+  }
+#undef JAX_OPS_WGMMA_256
+#undef JAX_OPS_LAST_64
 }
 
 // sums (+)= transpose(a) * b, over the 16 rows of one panel at which each descriptor points.
