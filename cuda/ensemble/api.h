@@ -39,11 +39,20 @@ struct alignas(16) TileStart {
 
 inline constexpr int kEnsembleTileBytes = 16384, kEnsembleGroupModels = 4096;
 
-// Segments of any number and lengths, in order.
+// The tiles in which a model begins and ends, and its sum in the last.
+struct alignas(16) ModelSpan {
+  int32_t first_tile, last_tile;
+  double tail;
+};
+
+inline constexpr int kMaxFewModels = 4096;
+
+// Segments of any number and lengths.
 struct StreamEnsembleArgs : Segments {
   Shared weights;  // [batch, models]: the gradient is that of the means' weighted sum.
   // [batch], with offsets: whether the segments that are not empty lie in order inside the logits,
-  // with no overlap. Where they do not, the other results are undefined.
+  // with no overlap. Where they do not, the other results are undefined. Few models can do without
+  // it, and may then lie in any order.
   int32_t* in_order;
   int64_t tiles;
   int groups;
@@ -52,11 +61,17 @@ struct StreamEnsembleArgs : Segments {
   TileStart* tile_starts;  // [batch, tiles]; the last only marks the end of the segments.
   // [batch, tiles]: the tile's share of a model that began before it, or else of the total.
   void* tile_heads;
+  ModelSpan* model_spans;  // [batch, models], for few models; or null.
 };
 
 int64_t CountEnsembleTiles(const Segments& args);
 int CountEnsembleGroups(const Segments& args);
 cudaError_t LaunchSmallEnsemble(const SmallEnsembleArgs& args, const Queue& queue);
+// Whether each tile of logits can afford to look at every model.
+bool HasFewModels(const Segments& args);
 cudaError_t LaunchStreamEnsemble(const StreamEnsembleArgs& args, const Queue& queue);
+// Its two kernels.
+cudaError_t LaunchFewModels(const StreamEnsembleArgs& args, const Queue& queue);
+cudaError_t LaunchManyModels(const StreamEnsembleArgs& args, const Queue& queue);
 
 }  // namespace jax_ops

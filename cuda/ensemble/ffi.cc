@@ -44,7 +44,7 @@ Status EnsembleStream(Call& call) {
                "logits_grad and total need weights");
   call.Require(!args.means || !args.total, "means and total exclude each other");
   if (args.offsets.data)
-    args.in_order = static_cast<int32_t*>(call.Output("in_order", "", DType::kInt32));
+    args.in_order = static_cast<int32_t*>(call.OptionalOutput("in_order", "", DType::kInt32));
   const void* unit_logits_grad = call.OptionalInput("unit_logits_grad", "l", args.type);
   args.cotangent.holds_unit_grads =
       !args.means && !args.total && args.logits_grad && args.logits_grad == unit_logits_grad;
@@ -55,6 +55,10 @@ Status EnsembleStream(Call& call) {
   args.tile_starts = static_cast<TileStart*>(
       call.Workspace("tile_starts", "tw", DType::kInt32, true, {tiles, words}));
   args.tile_heads = call.Workspace("tile_heads", "t", SumType(args.type), true, {tiles});
+  args.model_spans = static_cast<ModelSpan*>(call.Workspace(
+      "model_spans", "mw", DType::kInt32, !args.in_order && HasFewModels(args), {words}));
+  call.Require(!args.offsets.data || args.in_order || args.model_spans,
+               "so many models with offsets need in_order");
   args.groups = std::min(CountEnsembleGroups(args), call.SmallExtent('g'));
   args.tiles = CountEnsembleTiles(args);
   call.Require(

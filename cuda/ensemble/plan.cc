@@ -1,4 +1,4 @@
-// Sizes the workspace of large ensembles.
+// Chooses the kernel of large ensembles, and its workspace.
 
 #include "ensemble/api.h"
 
@@ -11,6 +11,19 @@ int64_t CountEnsembleTiles(const Segments& args) {
 
 int CountEnsembleGroups(const Segments& args) {
   return std::min(CeilDiv(args.models, kEnsembleGroupModels), 1024);
+}
+
+bool HasFewModels(const Segments& args) {
+  const int64_t tiles = CountEnsembleTiles(args);
+  if (args.models > kMaxFewModels) return false;
+  // Without offsets, all that it saves is a launch.
+  if (!args.offsets.data) return args.batch * tiles <= 1024;
+  return args.models <= 512 || tiles <= 1024;
+}
+
+cudaError_t LaunchStreamEnsemble(const StreamEnsembleArgs& args, const Queue& queue) {
+  if (args.batch * (args.tiles - 1) > INT_MAX) return cudaErrorInvalidConfiguration;
+  return (args.model_spans ? LaunchFewModels : LaunchManyModels)(args, queue);
 }
 
 }  // namespace jax_ops

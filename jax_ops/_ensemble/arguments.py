@@ -13,8 +13,9 @@ from jax_ops._core.implementation import Implementation, resolve
 from jax_ops._core.sharding import broadcast_over_batch
 from jax_ops._core.symbolic import is_static
 
-Order = Literal["in order", "out of order", "traced"]
-"""Of the segments that are not empty. Those that overlap are out of order."""
+Order = Literal["in order", "out of order", "traced", "any"]
+"""Of the segments that are not empty. Those that overlap are out of order. With few models, the
+kernel takes any."""
 
 
 class Options(NamedTuple):

@@ -102,7 +102,7 @@ def _small_backward(
 
 
 def _stream(options: Options, inputs: _Inputs, types: Types) -> _Results:
-    in_order = None if inputs.segments.offsets is None else jnp.int32
+    in_order = None if inputs.segments.offsets is None or options.order == "any" else jnp.int32
     return _large_kernel(options, inputs, {**types, "in_order": in_order})
 
 
@@ -205,6 +205,8 @@ def compute(options: Options, operands: Operands) -> jax.Array:
     ):
         return _small(options, operands)
 
+    if is_known and not _large_kernel.plan(options, _Inputs(operands), {}).obstacle:
+        options = options._replace(order="any")
     if weights is not None:
         weights = reference.effective_weights(options, lengths, weights)
     reduce = (

@@ -175,6 +175,9 @@ PROGRAMS = {
     "ensemble-in-order": Program(
         partial(streamed, offsets=np.arange(300) * 70), [(21000,), (300,)]
     ),
+    "ensemble-few-models": Program(
+        partial(streamed, offsets=np.arange(300) * 7919 % 9000), [(9100,), (300,)]
+    ),
     "ensemble-unit-grad": Program(streamed, [(9000,), (300,)]),
     "kl_div-probabilities": Program(
         lambda x, t, **rest: jax_ops.kl_div(x - 2, t * t, eps=0.05, **rest), [(3, 9000)] * 2

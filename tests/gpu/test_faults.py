@@ -165,7 +165,8 @@ CASES = {
     "batch_fc-shared": layers(40, 24, "AddShares", "tanh", shared=True),
     "batch_fc-shared-wide": layers(136, 200, "WideBackward", None, shared=True),
     "ensemble-small": ensemble([5, 0, 100, 31], "Small"),
-    "ensemble-streamed": ensemble([30000, *range(300), 9000], "Tiles"),
+    "ensemble-streamed": ensemble([30000, *range(300), *[1] * 4000, 9000], "Tiles"),
+    "ensemble-few": ensemble([30000, *range(300), 9000], "FewModels", gap=3),
     "ensemble-gaps": ensemble([30000, *[0, 1, 5] * 2000, 9000], "Tiles", gap=3),
 }
 

@@ -1,4 +1,5 @@
 import functools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +12,34 @@ from jax_ops._ensemble import kernels
 from jax_ops._ensemble.arguments import Operands, Options
 
 RNG = functools.partial(np.random.default_rng, 5)
-# The first fits the one-launch kernel, and the second streams.
-SIZES = [300, 20000]
+MANY = 4100  # So many models, even empty ones, take the kernel for many.
+
+
+def among(empties, function):
+    """The same function, by way of a call with that many more models."""
+
+    def call(logits, lengths, *weights, offsets=None, **options):
+        arrays = (lengths, offsets, *weights)
+        lengths, offsets, *weights = (x if x is None else pad(x) for x in arrays)
+        result = function(logits, lengths, *weights, offsets=offsets, **options)
+        return result if weights else result[..., :-empties]
+
+    def pad(x):
+        module = jnp if isinstance(x, jax.Array) else np
+        return module.pad(x, [(0, 0)] * (np.ndim(x) - 1) + [(0, empties)])
+
+    return call if empties else function
+
+
+@pytest.fixture(params=[(300, 0), (20000, 0), (20000, MANY)], ids=["small", "few", "many"])
+def route(request, implementation):
+    """A number of logits and the two functions, for each kernel."""
+    size, empties = request.param
+    means, reduce = (
+        functools.partial(among(empties, function), implementation=implementation)
+        for function in (jax_ops.segment_sigmoid_mean, jax_ops.ensemble_reduce)
+    )
+    return types.SimpleNamespace(size=size, means=means, reduce=reduce)
 
 
 def check(
@@ -26,6 +53,7 @@ def check(
     learned=True,
     cotangent=None,
     traced=False,
+    empties=0,
     **options,
 ):
     lengths = np.asarray(lengths)
@@ -72,7 +100,7 @@ def check(
     def operator(logits, *weights, implementation):
         function = jax_ops.ensemble_reduce if weighted else jax_ops.segment_sigmoid_mean
         placed = jax.lax.optimization_barrier(jnp.asarray(offsets)) if traced else offsets
-        return function(
+        return among(empties, function)(
             logits, lengths, *weights, offsets=placed, **options, implementation=implementation
         )
 
@@ -101,13 +129,18 @@ LENGTHS = {
 @pytest.mark.parametrize("dtype", FLOAT_TYPES)
 @pytest.mark.parametrize("pattern", LENGTHS)
 def test_means(pattern, dtype):
-    check(*LENGTHS[pattern], dtype=dtype, weighted=False)
+    is_odd = (list(LENGTHS).index(pattern) + FLOAT_TYPES.index(dtype)) % 2
+    check(
+        *LENGTHS[pattern], dtype=dtype, weighted=False, empties=MANY * is_odd * (pattern != "tiny")
+    )
 
 
 @pytest.mark.parametrize("cotangent", [1.0, -0.7])
-@pytest.mark.parametrize("pattern", ["tiny", "few-long", "many-short"])
-def test_weighted_sum(pattern, cotangent):
-    check(*LENGTHS[pattern], cotangent=cotangent)
+@pytest.mark.parametrize(
+    ("pattern", "empties"), [("tiny", 0), ("few-long", 0), ("few-long", MANY), ("many-short", MANY)]
+)
+def test_weighted_sum(pattern, empties, cotangent):
+    check(*LENGTHS[pattern], cotangent=cotangent, empties=empties)
 
 
 @pytest.mark.parametrize("batch", [(), (3,)], ids=str)
@@ -115,18 +148,25 @@ def test_weighted_sum(pattern, cotangent):
 def test_fixed_weights(pattern, batch):
     """Without the weights' gradient, the kernels sum by tiles and store no means."""
     size, lengths = LENGTHS[pattern]
-    check(size + 1, lengths, batch=batch, learned=False)
+    check(
+        size + 1,
+        lengths,
+        batch=batch,
+        learned=False,
+        empties=MANY * (pattern == "few-long") * len(batch),
+    )
 
 
 def test_many_tiny_ensembles():
     check(41, RNG().integers(-1, 5, (1030, 10)), batch=(1030,), normalize=True)
 
 
-@pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("excess", [0, 1, 2**30])
-def test_a_traced_length_out_of_range_makes_the_sum_nan(implementation, size, excess):
-    reduce = jax.jit(functools.partial(jax_ops.ensemble_reduce, implementation=implementation))
-    total = reduce(jnp.zeros(size), jnp.array([2, size - 2 + excess, 0]), jnp.array([1, 0, np.nan]))
+def test_a_traced_length_out_of_range_makes_the_sum_nan(route, excess):
+    reduce = jax.jit(route.reduce)
+    total = reduce(
+        jnp.zeros(route.size), jnp.array([2, route.size - 2 + excess, 0]), jnp.array([1, 0, np.nan])
+    )
     assert_close(total, np.nan if excess else 0.5)
 
 
@@ -139,8 +179,10 @@ def test_batches(size, options):
 
 
 @pytest.mark.parametrize("weighted", [False, True])
-@pytest.mark.parametrize(("size", "models"), [(300, 40), (20000, 9), (5000, 300)])
-def test_offsets_with_gaps_and_overlaps(size, models, weighted):
+@pytest.mark.parametrize(
+    ("size", "models", "empties"), [(300, 40, 0), (70001, 9, 0), (5000, 300, 0), (5000, 300, MANY)]
+)
+def test_offsets_with_gaps_and_overlaps(size, models, empties, weighted):
     offsets = RNG().integers(0, size * 3 // 4, (8, models))
     check(
         size,
@@ -148,6 +190,7 @@ def test_offsets_with_gaps_and_overlaps(size, models, weighted):
         offsets,
         batch=(8,),
         weighted=weighted,
+        empties=empties,
     )
 
 
@@ -175,14 +218,15 @@ def with_gaps(lengths, longest):
     ],
 )
 def test_offsets_in_order(pattern, gap, options):
-    check(*with_gaps(LENGTHS[pattern][1], gap), **options)
+    check(*with_gaps(LENGTHS[pattern][1], gap), **options, empties=MANY)
 
 
 @pytest.mark.parametrize(
     "options", [{"weighted": False}, {"cotangent": 1.0}, {"learned": False}], ids=str
 )
-def test_traced_offsets_out_of_order(options):
-    check(9000, [5000, 0, 3000], [4000, 0, 1001], traced=True, **options)
+@pytest.mark.parametrize("empties", [0, MANY])
+def test_traced_offsets_out_of_order(options, empties):
+    check(19000, [15000, 0, 3000], [4000, 0, 1001], traced=True, empties=empties, **options)
 
 
 @pytest.mark.parametrize("offsets", [[0, 5000], [3000, 0]])
@@ -191,7 +235,8 @@ def test_the_gradient_alone_for_traced_offsets(offsets):
 
     def gradient(implementation, x, offsets):
         options = {"offsets": offsets, "implementation": implementation}
-        return jax.grad(lambda x: jax_ops.segment_sigmoid_mean(x, [5000, 3500], **options).sum())(x)
+        means = among(MANY, jax_ops.segment_sigmoid_mean)
+        return jax.grad(lambda x: means(x, [5000, 3500], **options).sum())(x)
 
     arrays = random(0, (9000,)), np.int32(offsets)
     for got in kernel_results(functools.partial(gradient, "cuda"), *arrays):
@@ -218,7 +263,7 @@ def test_the_kernel_tells_whether_offsets_are_in_order():
 
 
 def test_offsets_in_order_cost_no_sort():
-    size, lengths, offsets = with_gaps(LENGTHS["many-short"][1], 3)
+    size, lengths, offsets = with_gaps(LENGTHS["single-logits"][1], 3)
     means = functools.partial(jax_ops.segment_sigmoid_mean, lengths=lengths, implementation="cuda")
     x = random(0, (2, size))
     assert (
@@ -228,9 +273,11 @@ def test_offsets_in_order_cost_no_sort():
     # Traced, it is in a branch, which vmap must not turn into a select.
     mapped = jax.jit(jax.vmap(lambda x, offsets: means(x, offsets=offsets)))
     assert "stablehlo.case" in mapped.lower(x, np.stack([offsets] * 2)).as_text()
+    # Few models need no branch.
+    few = jax.jit(lambda x, offsets: means(x, lengths=lengths[:500], offsets=offsets))
+    assert "stablehlo.case" not in few.lower(x, offsets[:500]).as_text()
 
 
-@pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize(
     ("lengths", "offsets"),
     [
@@ -240,27 +287,25 @@ def test_offsets_in_order_cost_no_sort():
     ],
     ids=["lengths-overflow", "sum-overflows", "past-the-end"],
 )
-def test_traced_segment_out_of_range_gives_nan(implementation, lengths, offsets, size):
-    means = jax.jit(functools.partial(jax_ops.segment_sigmoid_mean, implementation=implementation))
+def test_traced_segment_out_of_range_gives_nan(route, lengths, offsets):
+    means = jax.jit(route.means)
     arguments = {"lengths": jnp.array(lengths), "offsets": offsets and jnp.array(offsets)}
-    got, pullback = jax.vjp(lambda x: means(x, **arguments), jnp.zeros(size))
+    got, pullback = jax.vjp(lambda x: means(x, **arguments), jnp.zeros(route.size))
     assert_close(got, [0.5, np.nan, np.nan])
-    assert_close(pullback(jnp.ones(3))[0], np.where(np.arange(size) < 2, 0.125, 0))
+    assert_close(pullback(jnp.ones(3))[0], np.where(np.arange(route.size) < 2, 0.125, 0))
 
 
-@pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("offsets", [None, [0, 10]])
-def test_nan_stays_in_its_segment(implementation, offsets, size):
-    logits = jnp.zeros(size).at[3].set(jnp.nan).at[20:].set(jnp.nan)
+def test_nan_stays_in_its_segment(route, offsets):
+    logits = jnp.zeros(route.size).at[3].set(jnp.nan).at[20:].set(jnp.nan)
     means = functools.partial(
-        jax_ops.segment_sigmoid_mean,
+        route.means,
         lengths=[10, 10],
         offsets=offsets,
-        implementation=implementation,
     )
     got, pullback = jax.vjp(means, logits)
     assert_close(got, [np.nan, 0.5])
-    assert_close(pullback(jnp.ones(2))[0][10:], np.where(np.arange(10, size) < 20, 0.025, 0))
+    assert_close(pullback(jnp.ones(2))[0][10:], np.where(np.arange(10, route.size) < 20, 0.025, 0))
 
 
 def test_a_long_sum_does_not_drift(implementation):
@@ -270,17 +315,13 @@ def test_a_long_sum_does_not_drift(implementation):
     )
 
 
-@pytest.mark.parametrize("size", SIZES)
-def test_gradient_in_the_tails(implementation, size):
-    logits = jnp.zeros(size).at[:2].set(jnp.array([-100.0, 20.0]))
-    gradient = jax.grad(jax_ops.ensemble_reduce)(
-        logits, [1, 1], [1.0, 1.0], implementation=implementation
-    )
+def test_gradient_in_the_tails(route):
+    logits = jnp.zeros(route.size).at[:2].set(jnp.array([-100.0, 20.0]))
+    gradient = jax.grad(route.reduce)(logits, [1, 1], [1.0, 1.0])
     assert 0 <= gradient[0] < 1e-37
     assert_close(gradient[1], 2.0611536e-9, tolerance=1e-5)
 
 
-@pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize(
     ("weights", "options", "expected"),
     [
@@ -290,10 +331,10 @@ def test_gradient_in_the_tails(implementation, size):
         ([0.0, 0.5], {"normalize": True}, 0),
     ],
 )
-def test_empty_model(implementation, weights, options, expected, size):
-    reduce = functools.partial(jax_ops.ensemble_reduce, **options, implementation=implementation)
+def test_empty_model(route, weights, options, expected):
+    reduce = functools.partial(route.reduce, **options)
     value, gradients = jax.value_and_grad(reduce, (0, 2))(
-        jnp.zeros(size), [2, 0], jnp.array(weights)
+        jnp.zeros(route.size), [2, 0], jnp.array(weights)
     )
     assert_close(value, expected)
     assert all(np.isfinite(gradient).all() for gradient in gradients)

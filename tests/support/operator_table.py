@@ -92,8 +92,8 @@ def _ensemble(lengths, **options):
 
 
 def _traced_offsets(x, **kw):
-    offsets = jax.lax.optimization_barrier(jnp.arange(260) * 4)
-    return jax_ops.segment_sigmoid_mean(x, [3, 2] + [0] * 258, offsets=offsets, **kw)
+    offsets = jax.lax.optimization_barrier(jnp.arange(4097) * 4)
+    return jax_ops.segment_sigmoid_mean(x, [3, 2] + [0] * 4095, offsets=offsets, **kw)
 
 
 OPERATORS = {

@@ -6,7 +6,9 @@
 // span tiles, or, if only the weighted sum is wanted, adds up a term from each tile.
 
 #include "common/dispatch.cuh"
-#include "ensemble/sm80/range_sums.cuh"
+#include "ensemble/sm80/tile.cuh"
+#include "ensemble/sm80/tile_starts.cuh"
+#include "ensemble/sm80/total.cuh"
 
 namespace jax_ops {
 namespace ensemble {
@@ -20,23 +22,10 @@ class TileWork {
   static constexpr int N = kVectorSize<T>, kSize = kTileSize<T>;
 
   __device__ TileWork(const Params& p, int element, int tile)
-      : p_(p), element_(element), entry_(element * p.tiles + tile) {
+      : p_(p), element_(element), entry_(element * p.tiles + tile), tile_(p, element, tile) {
     const TileStart start = p.tile_starts[entry_];
     const int skew = p.Skew<T>(element);
     const int64_t origin = int64_t{tile} * kSize, limit = skew + p.length - origin;
-    base_ = element * p.length - skew + origin;
-    span_ = {tile == 0 ? skew : 0, static_cast<int>(min(limit, int64_t{kSize})), p.aligned};
-    const T* const logits = static_cast<const T*>(p.logits) + base_;
-    if (IsWhole()) {
-#pragma unroll
-      for (int load = 0; load < kLoads; ++load)
-        logits_[load] = Vector<T>::Load(logits + IndexOf(load));
-    } else {
-      // The sigmoid of -inf adds nothing to a sum.
-#pragma unroll
-      for (int load = 0; load < kLoads; ++load)
-        logits_[load] = span_.Load(logits, IndexOf(load), -kInfinity<S>);
-    }
     // A model that reaches into the tile is shorter than 2^31, so 32 bits tell all that matters.
     limit_ = min(max(limit, int64_t{0}), int64_t{UINT32_MAX});
     first_ = {start.model, static_cast<int>(max(start.position - origin, int64_t{INT_MIN})),
@@ -50,8 +39,9 @@ class TileWork {
 
   __device__ void Run() const {
     if (kHasOffsets && !in_order_) return;
-    const bool starts_in_gap = kHasOffsets && first_.begin > span_.begin;
-    if (!starts_in_gap && first_.length > 0 && int64_t{first_.begin} + first_.length >= span_.end)
+    const bool starts_in_gap = kHasOffsets && first_.begin > tile_.span.begin;
+    if (!starts_in_gap && first_.length > 0 &&
+        int64_t{first_.begin} + first_.length >= tile_.span.end)
       return RunOneModel();
     RunManyModels();
   }
@@ -69,9 +59,6 @@ class TileWork {
   // For the gradient the tile is cut into stretches: each model, and with offsets the gap before
   // it.
   static constexpr int kModelStretches = 1 + kHasOffsets, kStretches = kModelStretches * kThreads;
-
-  __device__ static int IndexOf(int load) { return (load * kThreads + threadIdx.x) * N; }
-  __device__ bool IsWhole() const { return span_.IsWhole(0) && span_.end == kSize; }
 
   __device__ int BeginOf(int offset) const {
     return min(max(offset + shift_, int64_t{INT_MIN}), int64_t{kSize});
@@ -109,26 +96,9 @@ class TileWork {
     if (p_.total && threadIdx.x == 0) static_cast<S*>(p_.tile_heads)[entry_] = total;
   }
 
-  __device__ void StoreGradient(const Span<N>& part, int index, const S (&values)[N]) const {
-    part.Store(static_cast<T*>(p_.logits_grad) + base_, index, values);
-  }
-
   __device__ void RunOneModel() const {
     const S weight = WeightOf(first_.index), scale = kGradient ? ScaleOf(first_, weight) : 0;
-    S sum = 0;
-#pragma unroll
-    for (int load = 0; load < kLoads; ++load) {
-      S gradient[N], vector_sum = 0;
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        const Sigmoid<S> sigmoid(logits_[load][i]);
-        const S value = kGradient ? sigmoid.value : Sigmoid<S>::ValueOf(logits_[load][i]);
-        vector_sum = i == 0 ? value : vector_sum + value;
-        gradient[i] = scale == 0 ? 0 : scale * sigmoid.slope;
-      }
-      sum += vector_sum;
-      if (kGradient) StoreGradient(span_, IndexOf(load), gradient);
-    }
+    S sum = tile_.template RunEvenly<kGradient>(p_, scale);
     if (!p_.HasSums()) return;
     sum = BlockSum(sum);
     if (threadIdx.x == 0) StoreTotal(Deliver(first_, weight, sum));
@@ -139,7 +109,7 @@ class TileWork {
     if constexpr (kHasOffsets) {
       model.begin = BeginOf(offset);
       const int end =
-          model.length > 0 ? min(int64_t{model.begin} + model.length, int64_t{span_.end}) : 0;
+          model.length > 0 ? min(int64_t{model.begin} + model.length, int64_t{tile_.span.end}) : 0;
       const Scan<int> scan = BlockMaxScan<kThreads / kWarpSize>(end);
       const int from = max(max(reached, scan.before), min(model.begin, end));
       return {from, max(from, end), max(reached, scan.total)};
@@ -165,24 +135,15 @@ class TileWork {
     S weight = WeightOf(model.index);
     const int64_t covered = p_.tile_starts[(element_ + 1) * p_.tiles - 1].position -
                             (entry_ - element_ * p_.tiles) * kSize;
-    if (p_.HasSums()) {
-#pragma unroll
-      for (int load = 0; load < kLoads; ++load) {
-        S values[N];
-#pragma unroll
-        for (int i = 0; i < N; ++i) values[i] = Sigmoid<S>::ValueOf(logits_[load][i]);
-        range_sums.Put(load * kThreads + threadIdx.x, values);
-      }
-      range_sums.SumRuns();
-    }
+    if (p_.HasSums()) tile_.PutSigmoids(range_sums);
 
-    const int end = min(max(covered, int64_t{0}), int64_t{span_.end});
-    int reached = span_.begin;
+    const int end = min(max(covered, int64_t{0}), int64_t{tile_.span.end});
+    int reached = tile_.span.begin;
     S total = 0;
     while (reached < end) {
       // Its barriers also publish range_sums, and protect the last ends and scales.
       const Share share = Place(model, offset, reached);
-      const int from = share.from, to = min(share.to, span_.end);
+      const int from = share.from, to = min(share.to, tile_.span.end);
       if (kGradient) {
         const int gap = kModelStretches * threadIdx.x, own = gap + kHasOffsets;
         if (kHasOffsets) ends[gap] = from, scales[gap] = 0;
@@ -192,7 +153,7 @@ class TileWork {
         __syncthreads();  // Every end and scale is written.
       }
       if (p_.HasSums() && from < to) total += Deliver(model, weight, range_sums.Of(from, to));
-      const Span<N> part{reached, min(share.block_end, span_.end), p_.aligned};
+      const Span<N> part{reached, min(share.block_end, tile_.span.end), p_.aligned};
       if (kGradient) StoreGradients(part, ends, scales);
       reached = part.end;
       if (reached >= end) break;
@@ -203,8 +164,9 @@ class TileWork {
     if (p_.total) StoreTotal(BlockSum(total));
 
 #pragma unroll 1
-    for (int load = 0; kGradient && reached < span_.end && load < kLoads; ++load)
-      StoreGradient({reached, span_.end, p_.aligned}, IndexOf(load), {});
+    for (int load = 0; kGradient && reached < tile_.span.end && load < kLoads; ++load)
+      Span<N>{reached, tile_.span.end, p_.aligned}.Store(
+          static_cast<T*>(p_.logits_grad) + tile_.base, tile_.IndexOf(load), {});
   }
 
   __device__ void StoreGradients(const Span<N>& part, const int* ends, const S* scales) const {
@@ -213,12 +175,12 @@ class TileWork {
     for (int step = kStretches / 2; step > 0; step /= 2) {
 #pragma unroll
       for (int load = 0; load < kLoads; ++load) {
-        if (ends[stretches[load] + step - 1] <= IndexOf(load)) stretches[load] += step;
+        if (ends[stretches[load] + step - 1] <= tile_.IndexOf(load)) stretches[load] += step;
       }
     }
 #pragma unroll
     for (int load = 0; load < kLoads; ++load) {
-      const int index = IndexOf(load);
+      const int index = tile_.IndexOf(load);
       if (index + N <= part.begin || index >= part.end) continue;
       S gradient[N];
 #pragma unroll
@@ -229,23 +191,18 @@ class TileWork {
         for (int i = 0; i < N; ++i)
           gradient[i] = index + i < ends[stretch] ? gradient[i] : scales[stretch + 1];
       }
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        if (gradient[i] != 0) gradient[i] *= Sigmoid<S>(logits_[load][i]).slope;
-      }
-      StoreGradient(part, index, gradient);
+      tile_.StoreGradient(p_, part, load, gradient);
     }
   }
 
   const Params& p_;
   int element_;
-  int64_t entry_, base_;
+  int64_t entry_;
   unsigned limit_;  // Where the batch element's logits end.
   Model first_;
   int64_t shift_;  // With offsets only, as is the next: from an offset to an index.
   bool in_order_;
-  Span<N> span_;
-  Vector<T> logits_[kLoads];
+  const Tile<T> tile_;
 };
 
 template <typename T, bool kGradient, bool kHasOffsets>
@@ -266,18 +223,6 @@ __global__ void __launch_bounds__(kThreads, 2) RedoKernel(const __grid_constant_
     const auto [element, tile] = p.by_tiles.DivMod(index);
     if (!p.cotangent.IsDone<Sum<T>>(element))
       TileWork<T, true, kHasOffsets>(p, element, tile).Run();
-  }
-}
-
-// The pairwise sum of every `stride`-th of `count` values, at most kParts of them.
-template <int kParts, typename S>
-__device__ S SumStrided(const S* values, int count, int stride) {
-  if constexpr (kParts == 1) {
-    return count > 0 ? *values : 0;
-  } else {
-    const int half = kParts / 2 * stride;
-    return SumStrided<kParts / 2>(values, count, stride) +
-           SumStrided<kParts / 2>(values + half, count - half, stride);
   }
 }
 
@@ -317,33 +262,10 @@ __global__ void __launch_bounds__(kWarpSize)
   if (enters) *mean = static_cast<S>(first_part + sum) / start.length;
 }
 
-constexpr int kTotalThreads = 1024;
-
-// A block adds up the terms of one batch element.
-template <typename T>
-__global__ void __launch_bounds__(kTotalThreads) TotalKernel(const __grid_constant__ Params p) {
-  using S = Sum<T>;
-  constexpr int kParts = 16;
-  const int64_t element = blockIdx.x;
-  if (!p.IsInOrder(element)) return;
-  const int64_t end = p.tile_starts[(element + 1) * p.tiles - 1].position;
-  const S* const terms = static_cast<const S*>(p.tile_heads) + element * p.tiles;
-  const int count = p.tiles - 1, threads = blockDim.x;
-  double sum = 0;
-#pragma unroll 1
-  for (int64_t first = threadIdx.x; first < count; first += kParts * threads)
-    sum += SumStrided<kParts>(terms + first, count - first, threads);
-  sum = BlockSum(sum);
-  if (threadIdx.x == 0)
-    static_cast<S*>(p.total)[element] = end > p.Skew<T>(element) + p.length ? kNaN<S> : sum;
-}
-
 template <typename T, typename Models>
 cudaError_t LaunchTyped(Params& p, const Queue& queue) {
   constexpr bool kHasOffsets = Models::kHasOffsets;
   const int64_t blocks = p.batch * (p.tiles - 1);
-  if (blocks > INT_MAX) return cudaErrorInvalidConfiguration;
-  p.by_tiles = Divisor(p.tiles - 1);
   cudaError_t error = LaunchTilePlan<T, Models>(p, queue);
   if (error || !(p.HasSums() || p.logits_grad)) return error;
   if (p.cotangent.holds_unit_grads) {
@@ -357,10 +279,7 @@ cudaError_t LaunchTyped(Params& p, const Queue& queue) {
              p.logits_grad ? TilesKernel<T, true, kHasOffsets> : TilesKernel<T, false, kHasOffsets>,
              {blocks, kThreads}, queue, p);
   if (error || !p.HasSums()) return error;
-  if (p.total) {
-    const int threads = std::min<int64_t>(RoundUp(CeilDiv(p.tiles, 8), kWarpSize), kTotalThreads);
-    return Launch("sm80/total", TotalKernel<T>, {p.batch, threads}, queue, p);
-  }
+  if (p.total) return LaunchTotal<T>(p, queue);
   return Launch("sm80/spanning_models", SpanningModelsKernel<T>,
                 {CeilDiv(p.batch * p.tiles, kWarpSize), kWarpSize}, queue, p);
 }
@@ -368,10 +287,9 @@ cudaError_t LaunchTyped(Params& p, const Queue& queue) {
 }  // namespace
 }  // namespace ensemble
 
-cudaError_t LaunchStreamEnsemble(const StreamEnsembleArgs& args, const Queue& queue) {
+cudaError_t LaunchManyModels(const StreamEnsembleArgs& args, const Queue& queue) {
   using namespace ensemble;
-  Params p{args};
-  p.aligned = AreAligned(16, p.logits, p.logits_grad);
+  Params p(args);
   return DispatchFloat(p.type, [&]<typename T>() {
     return p.offsets.data ? LaunchTyped<T, Placed>(p, queue) : LaunchTyped<T, Adjacent>(p, queue);
   });

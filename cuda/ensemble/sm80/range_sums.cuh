@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ensemble/sm80/tile_starts.cuh"
+#include "ensemble/sm80/segments.cuh"
 
 namespace jax_ops::ensemble {
 
@@ -48,6 +48,12 @@ struct RangeSums {
     trim.template operator()<4>(octets);
     for (; begin < end; ++begin) sum += warps[begin];
     return sum;
+  }
+
+  // The whole warp calls this.
+  __device__ S OfAll() const {
+    static_assert(kVectors / 32 == kWarpSize);
+    return LaneSum(warps[LaneIndex()]);
   }
 
  private:

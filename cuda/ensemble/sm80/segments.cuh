@@ -22,6 +22,11 @@ struct Params : StreamEnsembleArgs {
   bool aligned;
   Divisor by_tiles;  // That hold logits.
 
+  explicit Params(const StreamEnsembleArgs& args)
+      : StreamEnsembleArgs(args),
+        aligned(AreAligned(16, logits, logits_grad)),
+        by_tiles(tiles - 1) {}
+
   // Positions count from the 16-byte boundary at or before a batch element's first logit.
   template <typename T>
   __device__ int Skew(int64_t element) const {
