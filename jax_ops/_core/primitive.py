@@ -96,30 +96,31 @@ class Kernel(Generic[Options, Operands, Results]):
         return self._name_results(call, results)
 
     def plan(
-        self,
-        options: Options,
-        operands: Operands,
-        types: Types,
-        mapped: int = 1,
-        *,
-        is_local: bool = False,
-        **extents: int,
+        self, options: Options, operands: Operands, types: Types, mapped: int = 1, **extents: int
     ) -> plan.Plan:
         """The plan of such a call, `mapped` times over, as far as tracing can tell.
 
-        The operands may be stand-ins. The plan that counts is made at lowering. This one is for
-        an H100, unless it `is_local` to this machine's GPU.
+        The operands may be stand-ins. The plan that counts is made at lowering.
         """
-        call, arrays = self._describe(options, operands, types, extents), leaves_by_name(operands)
-        batch = mapped * math.prod(call.batch_shape([arrays[x.name] for x in call.operands]))
+        call, batch = self._size_up(options, operands, types, extents)
         planner = extension.for_any_platform()
-        if not planner:
-            return plan.Plan(why_xla="there are no kernels" * is_local)
-        if is_local:
-            return plan.ask(
-                planner, call, batch, plan.local_device(planner), portable=plan.is_portable()
-            )
-        return plan.ask(planner, call, batch, plan.H100)
+        return plan.ask(planner, call, mapped * batch, plan.H100) if planner else plan.Plan()
+
+    def wins_here(self, options: Options, operands: Operands, types: Types) -> bool:
+        """Whether this machine's GPU would run such a call, and faster than XLA."""
+        if not (planner := extension.for_any_platform()):
+            return False
+        call, batch = self._size_up(options, operands, types, {})
+        made = plan.ask(
+            planner, call, batch, plan.local_device(planner), portable=plan.is_portable()
+        )
+        return not (made.obstacle or made.why_xla)
+
+    def _size_up(
+        self, options: Options, operands: Operands, types: Types, extents: Extents
+    ) -> tuple[Call, int]:
+        call, arrays = self._describe(options, operands, types, extents), leaves_by_name(operands)
+        return call, math.prod(call.batch_shape([arrays[x.name] for x in call.operands]))
 
     def _describe(
         self, options: Options, operands: Operands, types: Types, extents: Extents

@@ -52,8 +52,7 @@ def _is_faster(options: Options, operands: LinearOperands) -> bool:
     if math.prod(rows) < 2 * width:  # A copy of the head would cost more than that pass.
         return False
     types = term_types(options, operands.factors, jnp.float32)
-    plan = _kernel.plan(options, jax.eval_shape(_inputs, operands), types, is_local=True)
-    return not (plan.obstacle or plan.why_xla)
+    return _kernel.wins_here(options, jax.eval_shape(_inputs, operands), types)
 
 
 def row_terms(options: Options, operands: LinearOperands) -> Terms:
