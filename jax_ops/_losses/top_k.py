@@ -17,7 +17,9 @@ def teacher_outcomes(
     # What a list of every class leaves over is rounding.
     has_no_rest = renormalize | ((ids >= 0).sum(-1, keepdims=True) >= classes)
     log_rest = jnp.where(has_no_rest, -jnp.inf, jnp.log(rest))
-    return jax.nn.log_softmax(jnp.concatenate([listed, log_rest], -1))
+    outcomes = jnp.concatenate([listed, log_rest], -1)
+    # With a rest they add up to 1 as they are, and normalising would only round them.
+    return jnp.where(log_rest == -jnp.inf, jax.nn.log_softmax(outcomes), outcomes)
 
 
 def student_outcomes(log_q: jax.Array, ids: jax.Array) -> list[jax.Array]:
