@@ -23,15 +23,14 @@ constexpr int kLoadsInFlight = 4;
 template <typename X, typename T>
 constexpr int kTileSize = kThreads * kLoadsInFlight * kCommonVectorSize<X, T>;
 template <typename X, typename T, bool kMasked>
-constexpr int kBlocksPerMultiprocessor =
-    !kMasked && sizeof(X) == sizeof(T) && sizeof(X) < 8 ? 4 : 2;
+constexpr int kBlocksPerMultiprocessor = sizeof(X) == sizeof(T) && sizeof(X) < 8 ? 4 - kMasked : 2;
 // Eight terms to a vector, each with its own row's scale, take more registers.
 template <typename X, typename T, bool kLogTarget, bool kMasked>
-constexpr int kShortRowBlocks =
-    kMasked && kLogTarget && sizeof(X) < sizeof(T) ? 1
-    : kMasked || sizeof(X) + sizeof(T) > 4         ? kBlocksPerMultiprocessor<X, T, kMasked>
-    : kLogTarget                                   ? 2
-                                                   : 3;
+constexpr int kShortRowBlocks = kMasked && kLogTarget && sizeof(X) < sizeof(T) ? 1
+                                : kMasked                                      ? 2
+                                : sizeof(X) + sizeof(T) > 4 ? kBlocksPerMultiprocessor<X, T, false>
+                                : kLogTarget                ? 2
+                                                            : 3;
 
 struct Params : KlDivArgs {
   int64_t tiles;
@@ -55,12 +54,12 @@ __device__ void StreamTile(const Params& p, int64_t begin, int64_t end, const Ma
   const T* const targets = static_cast<const T*>(p.targets) + base;
   const KlTerm<T, kLogTarget> term(p.eps);
 
-  const auto visit = [&]<int M>(int index, const Vector<X, M>& x, Vector<T, M> t) {
+  const auto visit = [&]<int M>(int index, const Vector<X, M>& x, Vector<T, M> t, uint64_t flags) {
     constexpr bool kMasked = !std::is_same_v<Mask, NoMask>;
     bool included[M] = {};
     if constexpr (kMasked) {
 #pragma unroll
-      for (int i = 0; i < M; ++i) included[i] = mask.Includes(index + i);
+      for (int i = 0; i < M; ++i) included[i] = mask.Includes(flags, index, i);
       t = term.Exclude(t, included);
     }
     const auto scale = [&](int i) { return !kMasked || included[i] ? cotangent_at(index + i) : 0; };
@@ -78,24 +77,25 @@ __device__ void StreamTile(const Params& p, int64_t begin, int64_t end, const Ma
     }
   };
 
-  const bool is_read = !mask.IsEmpty();
   const int first = begin - base, last = max(begin, end) - base;
   const int body_begin = p.aligned ? min((first + N - 1) & -N, last) : last;
   const int body_end = max(last & -N, body_begin);
   for (int start = threadIdx.x * N + body_begin; start < body_end; start += kTileSize<X, T>) {
     Vector<X, N> x[kLoadsInFlight];
     Vector<T, N> t[kLoadsInFlight];
+    uint64_t flags[kLoadsInFlight];
 #pragma unroll
     for (int load = 0; load < kLoadsInFlight; ++load) {
       const int index = start + load * kThreads * N;
       if (index >= body_end) continue;
-      x[load] = is_read ? Vector<X, N>::Load(predictions + index) : Vector<X, N>{};
-      t[load] = is_read ? Vector<T, N>::Load(targets + index) : Vector<T, N>{};
+      x[load] = Vector<X, N>::Load(predictions + index);
+      t[load] = Vector<T, N>::Load(targets + index);
+      flags[load] = mask.template Fetch<N>(index);
     }
 #pragma unroll
     for (int load = 0; load < kLoadsInFlight; ++load) {
       const int index = start + load * kThreads * N;
-      if (index < body_end) visit(index, x[load], t[load]);
+      if (index < body_end) visit(index, x[load], t[load], flags[load]);
     }
   }
   // The elements around the whole vectors go to the last threads, which had the fewest of those.
@@ -103,12 +103,23 @@ __device__ void StreamTile(const Params& p, int64_t begin, int64_t end, const Ma
 #pragma unroll 1
   for (int i = kThreads - 1 - threadIdx.x; i < head + last - body_end; i += kThreads) {
     const int index = i < head ? first + i : body_end + i - head;
-    visit(index, Vector<X, 1>::Load(predictions + index), Vector<T, 1>::Load(targets + index));
+    visit(index, Vector<X, 1>::Load(predictions + index), Vector<T, 1>::Load(targets + index),
+          mask.template Fetch<1>(index));
   }
 }
 
+// The whole block runs this, on an array that may be null.
+template <typename T>
+__device__ void StoreZeros(void* array, int64_t begin, int64_t end) {
+#pragma unroll 1
+  for (int64_t i = begin + threadIdx.x; array && i < end; i += kThreads)
+    static_cast<T*>(array)[i] = static_cast<T>(0.f);
+}
+
 template <typename X, typename T, bool kLogTarget, bool kMasked>
-__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<X, T, kMasked>)
+__global__ void __launch_bounds__(kThreads, kMasked&& kLogTarget
+                                                ? 2
+                                                : kBlocksPerMultiprocessor<X, T, kMasked>)
     LongRowsKernel(const __grid_constant__ Params p) {
   using S = Sum<X>;
   if (p.cotangent.IsAllDone<S>(p.rows)) return;
@@ -122,11 +133,17 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<X, T, kMask
     const int64_t row_begin = row * p.classes, row_end = row_begin + p.classes;
     const int64_t part_begin = (row_begin & -kLineElements) + part * p.part_size;
     const int64_t begin = min(max(part_begin, row_begin), row_end);
+    const int64_t end = min(part_begin + p.part_size, row_end);
+    if (kMasked && !p.where_has_classes && !*p.where.At<bool>(row)) {
+      StoreZeros<X>(p.prediction_grad, begin, end), StoreZeros<T>(p.target_grad, begin, end);
+      StoreZeros<S>(p.sums, tile, tile + 1);
+      continue;
+    }
     const std::conditional_t<kMasked, PartMask, NoMask> mask(p, row,
                                                              (begin & -kLineElements) - row_begin);
     S sum = 0;
     StreamTile<X, T, kLogTarget>(
-        p, begin, min(part_begin + p.part_size, row_end), mask, [&](int) { return scale; },
+        p, begin, end, mask, [&](int) { return scale; },
         [&](int, const auto&, S vector_sum) { sum += vector_sum; });
     if (!p.sums) continue;
     sum = BlockSum(sum);
