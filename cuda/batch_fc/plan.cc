@@ -54,6 +54,8 @@ const char* WhyXlaIsFaster(const BatchFcArgs& args) {
     return "XLA is faster on under 32,768 instances over all slots";
   // With slots first, XLA has to transpose its one product of a shared x.
   if (args.x_sharers && args.slots_first && args.narrow) return nullptr;
+  // It adds a bias that it has to round in a pass of its own.
+  if (args.float_parameters && args.bias.data && args.narrow) return nullptr;
   if (!args.y_grad && IsBareProduct(args) && (!args.slots_first || args.inputs * args.outputs > 48))
     return "XLA is faster on a forward product with no activation";
   return nullptr;

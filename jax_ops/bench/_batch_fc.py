@@ -25,7 +25,8 @@ def batch_fc(
     rows = (instances,) if shared else (instances, slots) if slot_axis else (slots, instances)
     x = normal(0, (*rows, in_dim), dtype)
     weight = normal(1, (slots, in_dim, out_dim), parameter_dtype or dtype, in_dim**-0.5)
-    bias = normal(2, (slots, out_dim), parameter_dtype or dtype)
+    # XLA rounds the product before it adds the bias. With a large one, that flips many ReLUs.
+    bias = normal(2, (slots, out_dim), parameter_dtype or dtype, 0.1)
     ours = functools.partial(jax_ops.batch_fc, dtype=dtype, precision=precision, **options)
     y = jax.eval_shape(ours, x, weight, bias)
 
