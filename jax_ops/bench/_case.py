@@ -43,7 +43,7 @@ def under_vmap(case: Case, count: int) -> Case:
 
     def mapped(*operands: jax.Array) -> jax.Array:
         results = jax.vmap(case.ours)(*(x.reshape(count, -1, *x.shape[1:]) for x in operands))
-        return results.mean() if results.ndim == 1 else jax.lax.collapse(results, 0, 2)
+        return results.sum() if results.ndim == 1 else jax.lax.collapse(results, 0, 2)
 
     peers = {"one call": case.ours}
     return dataclasses.replace(case, ours=mapped, peers=peers, torch_peers={}, weak_peers=[*peers])

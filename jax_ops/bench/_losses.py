@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 import jax_ops
+from jax_ops._losses.arguments import Reduction
 from jax_ops.bench._case import Case, Function, arithmetic_of, normal, size_of
 
 TEMPERATURE = 2.0
@@ -34,7 +35,12 @@ def kl_div(rows: int, classes: int, dtype: str, where: str | None = None) -> Cas
 
 
 def distillation_loss(
-    rows: int, classes: int, dtype: str, beta: float = 0.0, labelled: bool = False
+    rows: int,
+    classes: int,
+    dtype: str,
+    beta: float = 0.0,
+    labelled: bool = False,
+    reduction: Reduction = "mean",
 ) -> Case:
     student, teacher = (normal(seed, (rows, classes), dtype, 2.0) for seed in (0, 1))
     moved = (size_of(student, teacher), size_of(student, teacher, student))
@@ -42,8 +48,10 @@ def distillation_loss(
         return Case(
             (student, teacher),
             1,
-            functools.partial(jax_ops.distillation_loss, temperature=TEMPERATURE, beta=beta),
-            {"XLA": lambda s, t: plain_divergence(s, t, TEMPERATURE, beta).mean()},
+            functools.partial(
+                jax_ops.distillation_loss, temperature=TEMPERATURE, beta=beta, reduction=reduction
+            ),
+            {"XLA": lambda s, t: getattr(plain_divergence(s, t, TEMPERATURE, beta), reduction)()},
             moved,
             torch_peers={"torch.compile": _compiled_kl} if beta == 0 else {},
         )

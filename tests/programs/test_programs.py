@@ -105,7 +105,7 @@ def test_the_benchmarks_peers_compute_the_same_thing(no_timer, family, tmp_path)
         ("distillation_loss", {"beta": 0.0, "labelled": False}),
         ("attention", {"form": "sharded-decode", "tokens": 120, "window": [5, 0]}),
         ("distillation_loss", {"beta": 1.0}),
-        ("distillation_loss", {"labelled": False, "vmap": 2}),
+        ("distillation_loss", {"labelled": False, "vmap": 2, "reduction": "sum"}),
         ("batch_fc", {"vmap": 2}),
         ("batch_fc", {"shared": True, "dtype": "bfloat16", "parameter_dtype": "float32"}),
         ("batch_fc", {"shared": True, "slot_axis": 1, "activation": "tanh"}),
