@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax_ops._attention.arguments import Operands, Options
 from jax_ops._attention.reference import key_bounds, window_bounds
 from jax_ops._core.sharding import leading_spec, leave_to_compiler
+from jax_ops._core.symbolic import resize
 
 
 def summarise(options: Options, operands: Operands) -> Operands:
@@ -48,17 +49,49 @@ def _ranges(begin: jax.Array, end: jax.Array, has_holes: jax.Array) -> jax.Array
 
 def _under_mask(mask: jax.Array, start: jax.Array, end: jax.Array, keys: int) -> list[jax.Array]:
     """A range spans what any head sees, and has holes unless every head sees all of it."""
-    key, query = jnp.arange(keys, dtype=jnp.int32), jnp.arange(start.shape[-1], dtype=jnp.int32)
+    key, queries = jnp.arange(keys, dtype=jnp.int32), start.shape[-1]
     start, end = (x[..., None, None, :, None] for x in (start, end))
     visible = mask & (start <= key) & (key < end)
+    # As words of bits, so that XLA reads the mask only here, and along its rows.
+    sides = [visible.any((-4, -3))]
+    sides += [visible.all((-4, -3))] * (mask.shape[-4:-2] != (1, 1))
+    by_query = jax.lax.optimization_barrier([_pack(x) for x in sides])
+    by_key = jax.lax.optimization_barrier([_transpose_words(x) for x in by_query])
+    return [
+        resize(_span(x[0], x[-1]), count, axis=-2)
+        for x, count in ((by_query, queries), (by_key, keys))
+    ]
 
-    def along(axis: int, index: jax.Array) -> jax.Array:
-        axes, heads = (-4, -3, axis), mask.shape[-4] * mask.shape[-3]
-        first = jnp.where(visible, index, 2**30).min(axes, initial=2**30)
-        last = jnp.where(visible, index + 1, 0).max(axes, initial=0)
-        return _ranges(first, last, visible.sum(axes, jnp.int32) != heads * (last - first))
 
-    return [along(-1, key), along(-2, query[:, None])]
+def _in_words(x: jax.Array, axis: int) -> jax.Array:
+    """Splits a negative axis into words and their 32 bits."""
+    words = -(-x.shape[axis] // 32)
+    x = resize(x, 32 * words, axis)
+    return x.reshape(*x.shape[:axis], words, 32, *x.shape[x.ndim + axis + 1 :])
+
+
+def _pack(flags: jax.Array) -> jax.Array:
+    bits = _in_words(flags, -1).astype(jnp.uint32)
+    return (bits << jnp.arange(32, dtype=jnp.uint32)).sum(-1, jnp.uint32)
+
+
+def _transpose_words(words: jax.Array) -> jax.Array:
+    """From each query's words of keys to each key's words of queries."""
+    bit = jnp.arange(32, dtype=jnp.uint32)
+    rows = _in_words(words, -2)[..., None]
+    columns = ((rows >> bit & 1) << bit[:, None, None]).sum(-3, jnp.uint32)
+    return jax.lax.collapse(columns, -2).swapaxes(-1, -2)
+
+
+def _span(some: jax.Array, every: jax.Array) -> jax.Array:
+    def count(words: jax.Array) -> jax.Array:
+        return jax.lax.population_count(words).astype(jnp.int32)
+
+    place = 32 * jnp.arange(some.shape[-1], dtype=jnp.int32)
+    first = jnp.where(some != 0, place + count(~some & (some - 1)), 2**30).min(-1, initial=2**30)
+    ends = place + 32 - jax.lax.clz(some).astype(jnp.int32)
+    last = jnp.where(some != 0, ends, 0).max(-1, initial=0)
+    return _ranges(first, last, count(every).sum(-1, jnp.int32) != last - first)
 
 
 def _transposed(start: jax.Array, end: jax.Array, keys: int) -> jax.Array:

@@ -13,7 +13,8 @@ def known_below(size: int, limit: int) -> bool:
     return is_static(size - limit) and size - limit < 0
 
 
-def resize(x: jax.Array, length: int) -> jax.Array:
-    """Cuts the first axis to `length`, or pads it with zeros, with no need to know which."""
-    changes = [(0, length - x.shape[0], 0)] + [(0, 0, 0)] * (x.ndim - 1)
-    return x if length == x.shape[0] else jax.lax.pad(x, np.zeros((), x.dtype), changes)
+def resize(x: jax.Array, length: int, axis: int = 0) -> jax.Array:
+    """Cuts an axis to `length`, or pads it with zeros, with no need to know which."""
+    changes = [(0, 0, 0)] * x.ndim
+    changes[axis] = 0, length - x.shape[axis], 0
+    return x if length == x.shape[axis] else jax.lax.pad(x, np.zeros((), x.dtype), changes)
