@@ -37,6 +37,7 @@ struct RowScalars {
 // A step passes its barriers in this order.
 struct StageControl {
   Step step;
+  float scale;
   ptx::Barrier filled, keys_filled, summarised, scored[kLiveKeyTiles], computed, freed;
 };
 
@@ -100,54 +101,62 @@ struct Memory {
   }
 };
 
-// A whole warp runs this.
-template <typename Mma>
+// With kClears a whole warp runs this, and zeroes the padding. Without, one lane does, faster.
+template <bool kClears, typename Mma>
 __device__ void Load(const Params& params, Memory<Mma>& m) {
   constexpr int kStages = Memory<Mma>::kStages, kSlots = Memory<Mma>::kSlots;
+  constexpr int kArrivals = kClears ? 1 : kWarpSize;
   const Problem& p = params.problem;
   unsigned index = 0, tile = 0;
   int held = 0;  // Key tiles that the last step passed on.
+  const auto leads = [] { return !kClears || ptx::IsLeader(); };
   const auto take_stage = [&]() -> StageControl& {
     if (index >= kStages) m.Stage(index).freed.Wait(index / kStages - 1);
     return m.Stage(index);
   };
   TileLoader<Mma> loader(p, m.landed);
+  const auto load = [&]<Side kSide>(const TileSource<kSide>& source, Use use,
+                                    const CUtensorMap& map, ptx::SharedAddress to,
+                                    ptx::Barrier& filled) {
+    if constexpr (kClears) {
+      loader.Load(source, use, map, to, Mma::kOwnPanelBytes, filled);
+    } else {
+      LoadTile<Mma, kSide>(p, source, source.first, source.rows, map, to, Mma::kOwnPanelBytes,
+                           filled);
+    }
+  };
   params.plan.ForEachStep(p, [&](const Step& step) {
     // In self-attention, only ids make a token unused.
     const TileSource<Side::kQueries> rows{
         step.sequence, step.head, step.first_row, params.plan.rows, {0, 0}};
-    const Use rows_use = rows.FindUse(p);
+    const Use rows_use = kClears ? rows.FindUse(p) : Use::kAll;
     StageControl& stage = take_stage();
-    if (ptx::IsLeader()) {
-      stage.step = step;
+    if (leads()) stage.step = step, stage.scale = p.Scale(step.sequence);
+#pragma unroll 1
+    for (int array = 0; array < 3; ++array)
+      load(rows, rows_use, params.rows[array], m.Rows(index, array), stage.filled);
+    stage.filled.Arrive(kArrivals);
+    if (leads()) {
 #pragma unroll 1
       for (int age = step.key_tiles; age < kLiveKeyTiles; ++age)
         stage.scored[age].Arrive(kWarpgroupSize);
     }
 #pragma unroll 1
-    for (int array = 0; array < 3; ++array) {
-      loader.Load(rows, rows_use, params.rows[array], m.Rows(index, array), Mma::kOwnPanelBytes,
-                  stage.filled);
-    }
-    stage.filled.Arrive();
-#pragma unroll 1
     for (; held < step.key_tiles; ++held, ++tile) {
       const TileSource<Side::kKeys> keys{
           step.sequence, step.head, step.FirstKey(held), kTileRows, {0, 0}};
-      const Use use = keys.FindUse(p);
+      const Use use = kClears ? keys.FindUse(p) : Use::kAll;
       if (tile >= kSlots) m.Slot(tile).freed.Wait(tile / kSlots - 1);
 #pragma unroll 1
-      for (int array = 0; array < 2; ++array) {
-        loader.Load(keys, use, params.keys[array], m.Keys(tile, array), Mma::kOwnPanelBytes,
-                    stage.keys_filled);
-      }
+      for (int array = 0; array < 2; ++array)
+        load(keys, use, params.keys[array], m.Keys(tile, array), stage.keys_filled);
     }
-    stage.keys_filled.Arrive();
+    stage.keys_filled.Arrive(kArrivals);
     held -= step.retiring, ++index;
   });
   StageControl& stage = take_stage();
-  if (ptx::IsLeader()) stage.step.key_tiles = 0;
-  stage.filled.Arrive();
+  if (leads()) stage.step.key_tiles = 0;
+  stage.filled.Arrive(kArrivals);
 }
 
 // One lane runs this.
@@ -266,7 +275,7 @@ class KeyOwner {
   __device__ int key_tiles() const { return Uniform(stage().step.key_tiles); }
   __device__ int retiring() const { return Uniform(stage().step.retiring); }
   __device__ int age() const { return tile_ - oldest_; }  // 0 for the step's first key tile.
-  __device__ float Scale() const { return p_.Scale(stage().step.sequence); }
+  __device__ float Scale() const { return stage().scale; }
   __device__ void Await(ptx::Barrier& of_stage) const { of_stage.Wait(index_ / kStages); }
 
   __device__ void AwaitEarlierStep(unsigned distance) const {
@@ -370,15 +379,17 @@ __global__ void __launch_bounds__((1 + Memory<Mma>::kOwners) * kWarpgroupSize, 1
   constexpr int kOwners = Memory<Mma>::kOwners;
   auto& memory = *reinterpret_cast<Memory<Mma>*>(PanelMemory());
   memory.Init(params);
+  const bool has_padding =
+      Uniform(params.problem.query_ids && params.plan.MeetsPadding(params.problem));
   const int warp = Uniform(WarpIndex());
   if (warp < 4) {
     ptx::ShrinkRegisters<kOwners == 2 ? 40 : 32>();
     if (warp >= 2) {
       Summarise(params, memory, threadIdx.x % kTileRows);
-    } else if (warp == 0) {
-      Load(params, memory);
+    } else if (warp == 0 && has_padding) {
+      Load</*kClears=*/true>(params, memory);
     } else if (ptx::IsLeader()) {
-      Store(params, memory);
+      warp == 0 ? Load</*kClears=*/false>(params, memory) : Store(params, memory);
     }
   } else {
     ptx::GrowRegisters<kOwners == 2 ? 232 : 160>();

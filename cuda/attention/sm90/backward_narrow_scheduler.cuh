@@ -39,6 +39,24 @@ struct StepPlan {
                         kLiveKeyTiles - 1, INT_MAX)),
         shares(args.batch * key_tiles.value(), teams) {}
 
+  // False if none of the block's steps has a negative id. The whole block calls this.
+  __device__ bool MeetsPadding(const Problem& p) const {
+    const Range share = shares.Of(heads.Divide(blockIdx.x));
+    const auto token_of = [&](int index) {
+      const auto [sequence, tile] = key_tiles.DivMod(index);
+      return int64_t{sequence} * p.keys + tile * kTileRows;
+    };
+    // A step's rows lie among its keys, and one of those tiles is the block's.
+    constexpr int kMargin = kLiveKeyTiles * kTileRows;
+    const int64_t end = min(token_of(share.end) + kMargin, int64_t{p.batch} * p.keys);
+    int32_t signs = 0;
+#pragma unroll 4
+    for (int64_t i = max(token_of(share.begin) - kMargin, int64_t{0}) + threadIdx.x; i < end;
+         i += blockDim.x)
+      signs |= p.query_ids[i] | p.key_ids[i];
+    return __syncthreads_or(signs < 0);
+  }
+
   // Calls `visit(step)` for each of the block's steps.
   template <typename Visit>
   __device__ void ForEachStep(const Problem& p, Visit visit) const {
