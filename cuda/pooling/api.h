@@ -14,6 +14,10 @@ struct PoolAxis {
   // Whether the windows are equal runs of the input, evenly spaced.
   bool IsRegular() const { return dilation == 1 && !is_adaptive; }
 
+  bool IsUnpooled() const { return kernel == 1 && stride == 1 && output == input && !is_adaptive; }
+  // Whether its one window is the whole input.
+  bool IsGlobal() const { return IsRegular() && output == 1 && kernel == input && pad_low == 0; }
+
   // Backward, the sources are outputs and the results are inputs.
   int MostTaps(bool backward) const {
     if (is_adaptive)

@@ -59,7 +59,9 @@ Status AvgPool3dForward(Call& call) {
 }
 
 Status AvgPool3dBackward(Call& call) {
-  return call.Launch(LaunchAvgPool3d, Read(call, "y_grad", "x_grad", /*backward=*/true));
+  const AvgPool3dArgs args = Read(call, "y_grad", "x_grad", /*backward=*/true);
+  call.PreferXla(WhyXlaIsFaster(args));
+  return call.Launch(LaunchAvgPool3d, args);
 }
 
 }  // namespace jax_ops

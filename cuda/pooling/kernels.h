@@ -10,7 +10,10 @@ cudaError_t LaunchManyChannels(const AvgPool3dArgs& args, const Queue& queue);
 bool FitsSmallDisjoint(const AvgPool3dArgs& args);
 cudaError_t LaunchSmallDisjoint(const AvgPool3dArgs& args, const Queue& queue);
 cudaError_t LaunchOverlapping(const AvgPool3dArgs& args, const Queue& queue);
-// These two take dilated and adaptive windows.
+// These take dilated and adaptive windows.
+inline constexpr int kMostOneAxisTaps = 8;
+bool FitsOneAxis(const AvgPool3dArgs& args);
+cudaError_t LaunchOneAxis(const AvgPool3dArgs& args, const Queue& queue);
 cudaError_t LaunchLargeWindows(const AvgPool3dArgs& args, const Queue& queue);
 cudaError_t LaunchIrregular(const AvgPool3dArgs& args, const Queue& queue);
 

@@ -15,15 +15,24 @@ constexpr int kMostElements = (1 << 30) - 1;
 // one or two axes also has long marches and many rows.
 AvgPool3dArgs Stacked(AvgPool3dArgs args) {
   auto& [depth, height, width] = args.axes;
-  const auto is_unpooled = [](const PoolAxis& axis) {
-    return axis.kernel == 1 && axis.stride == 1 && axis.output == axis.input;
-  };
-  if (is_unpooled(depth) && args.volumes * depth.input <= kMostElements)
+  if (depth.IsUnpooled() && args.volumes * depth.input <= kMostElements)
     depth.input = depth.output = std::exchange(args.volumes, 1) * depth.input;
   const double slice = 1.0 * std::max(depth.input, depth.output) *
                        std::max(width.input, width.output) * args.channels;
-  if (args.IsRegular() && is_unpooled(height) && height.input == 1 && slice <= kMostElements)
+  if (args.IsRegular() && height.IsUnpooled() && height.input == 1 && slice <= kMostElements)
     std::swap(depth, height);
+  return args;
+}
+
+// The same work with global windows over adjacent axes as one.
+AvgPool3dArgs Flattened(AvgPool3dArgs args) {
+  PoolAxis& width = args.axes[2];
+  for (int i = 1; i >= 0 && width.IsGlobal() && args.axes[i].IsGlobal(); --i) {
+    if (1.0 * width.input * args.axes[i].input * args.channels > kMostElements) break;
+    width.input = width.kernel = width.stride = width.input * args.axes[i].input,
+    width.pad_high = 0;
+    args.axes[i] = {1, 1, 1, 1, 0, 0, 1};
+  }
   return args;
 }
 
@@ -65,6 +74,12 @@ int CountPoolingSplits(const AvgPool3dArgs& args) {
 }
 
 const char* WhyXlaIsFaster(const AvgPool3dArgs& args) {
+  double bytes = 1.0 * args.volumes * args.channels * SizeOf(args.type);
+  for (const PoolAxis& axis : args.axes) bytes *= axis.input;
+  // Their time is that of one thread's loops, which XLA unrolls.
+  if (bytes < 4e6 &&
+      std::ranges::any_of(args.axes, [](const PoolAxis& axis) { return axis.dilation > 1; }))
+    return "XLA is faster on dilated windows over a small array";
   // They cost mostly addressing, which XLA works out as it compiles.
   const auto& [depth, height, width] = args.axes;
   const bool is_small_and_flat = depth.kernel == 1 && std::max(height.kernel, width.kernel) <= 3 &&
@@ -78,7 +93,12 @@ const char* WhyXlaIsFaster(const AvgPool3dArgs& args) {
 }
 
 cudaError_t LaunchAvgPool3d(const AvgPool3dArgs& args, const Queue& queue) {
-  const AvgPool3dArgs stacked = Stacked(args);
+  const AvgPool3dArgs flat = Flattened(args), stacked = Stacked(args);
+  // Where it can, that kernel writes whole vectors of one channel.
+  const auto spreads = [](const AvgPool3dArgs& x) {
+    return x.backward && x.IsRegular() && FitsSmallDisjoint(x);
+  };
+  if (args.splits == 1 && FitsOneAxis(flat) && !spreads(stacked)) return LaunchOneAxis(flat, queue);
   return ChooseKernel(stacked)(stacked, queue);
 }
 

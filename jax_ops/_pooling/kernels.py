@@ -80,13 +80,14 @@ def _as_volumes(options: Options, x: jax.Array) -> tuple[Options, list[int]]:
 
 
 def preview(options: Options, x: jax.Array) -> Plan:
-    """Of the backward, which has the forward's limits, and which XLA never beats."""
+    """Of the backward, which has the forward's limits. What is faster can depend on a `vmap`."""
     channels = x.shape[-1] if options.channels_last else 1
     batch = x.shape[: x.ndim - options.channels_last - len(options.axes)]
     options = _as_volumes(options, x)[0]
     y_grad = stand_in((*batch, *options.output_size, channels), x.dtype)
     extents = dict(zip("dhw", options.input_size, strict=True))
-    return _backward_kernel.plan(options, _OutputGradient(y_grad), {"x_grad": x.dtype}, **extents)
+    plan = _backward_kernel.plan(options, _OutputGradient(y_grad), {"x_grad": x.dtype}, **extents)
+    return Plan(plan.obstacle) if plan.launches else plan
 
 
 @functools.partial(jax.jit, static_argnums=0)

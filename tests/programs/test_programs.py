@@ -127,7 +127,8 @@ def test_the_benchmarks_other_forms(no_timer, family, change):
     for row in _measure.measure(_workloads.Workload(f"{family}/small", parameters)):
         assert "jax_ops" in row.times
         assert not [name for name in row.skipped if name.startswith("XLA")], row.skipped
-        assert row.ran_on_xla != (HAS_GPU and family != "batch_fc")  # These layers are too short.
+        is_too_small = family == "batch_fc" or "dilation" in change
+        assert row.ran_on_xla != (HAS_GPU and not is_too_small)
 
 
 @pytest.mark.parametrize(
