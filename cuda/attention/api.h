@@ -142,12 +142,12 @@ struct AttentionArgs {
 // What the fastest kernels need. Given less, the launchers choose others.
 struct AttentionWorkspace {
   int splits;
-  bool has_id_bounds, has_tile_sums, has_mask_tiles;
+  bool has_id_bounds, has_tile_sums, has_mask_tiles, draws_runs;
 };
 
 AttentionWorkspace PlanAttentionWorkspace(const AttentionArgs& args, const Device& device);
 // Null where the kernels are faster.
-const char* WhyXlaIsFaster(const AttentionArgs& args);
+const char* WhyXlaIsFaster(const AttentionArgs& args, const Device& device);
 cudaError_t LaunchAttentionForward(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchAttentionBackward(const AttentionArgs& args, const Queue& queue);
 

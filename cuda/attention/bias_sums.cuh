@@ -112,7 +112,10 @@ class BiasSums {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int64_t row = statistics + use.RowOf(p_, LocalToken(half));
-      lse_[half] = p_.lse[row], delta_[half] = p_.delta[row];
+      // The log-sum-exp would cost each weight several rounding steps.
+      denominators_[half] =
+          p_.denominators ? p_.denominators[row] : Denominator{BackwardShift(p_.lse[row]), 1};
+      delta_[half] = p_.delta[row];
       if (use.first_token + LocalToken(half) >= p_.queries) hidden_ |= Steps::RowBits(half);
     }
   }
@@ -123,13 +126,22 @@ class BiasSums {
     logits_.Transform<kExact>(s, use.sequence);
     ForEachSum<kGroups>(
         [&](int g, int j, int i) { logits_.AddClamped(s[g][j][i], biases_[g][j][i]); });
-    if (p_.denominators && AnyIsLarge(lse_)) RebaseLargeRows(use, s);
-    if (hidden_) Steps::Fill(s, hidden_, -kInfinity<float>);
     PairsOf(use).UndoDropout(grad, dropped_);
+    // A score that another kernel rounded otherwise must not outweigh its row.
+    const auto most = [&](int half) { return ptx::Log2(denominators_[half].total) + 1e-4f; };
+    const float limits[] = {most(0), most(1)};
+    const float norms[] = {Reciprocal(denominators_[0].total), Reciprocal(denominators_[1].total)};
     ForEachSum<kGroups>([&](int g, int j, int i) {
-      const float weight = Exp2(fmaf(s[g][j][i], logits_.factor, -BackwardShift(lse_[i / 2])));
+      const float logit =
+          LogitBelow(s[g][j][i], logits_.factor,
+                     fmaxf(denominators_[i / 2].shift, std::numeric_limits<float>::lowest()));
+      s[g][j][i] = Exp2(fminf(logit, limits[i / 2]));
+    });
+    if (hidden_) Steps::Fill(s, hidden_, 0);
+    ForEachSum<kGroups>([&](int g, int j, int i) {
       // Unused rows may have held NaN.
-      if (weight != 0) sums[g][j][i] += weight * (grad[g][j][i] - delta_[i / 2]);
+      if (s[g][j][i] != 0)
+        sums[g][j][i] += s[g][j][i] * norms[i / 2] * (grad[g][j][i] - delta_[i / 2]);
     });
   }
 
@@ -164,23 +176,13 @@ class BiasSums {
     });
   }
 
-  // As ToProbabilities does.
-  __device__ void RebaseLargeRows(const BiasUse& use, Scores (&s)[kGroups]) const {
-    const Denominator* const rows = p_.denominators + p_.FirstStatistic(use.sequence, use.head);
-    const Denominator own[] = {rows[use.RowOf(p_, LocalToken(0))],
-                               rows[use.RowOf(p_, LocalToken(1))]};
-    ForEachSum<kGroups>([&](int g, int j, int i) {
-      const float rebased = LogProbability(s[g][j][i], logits_, own[i / 2]);
-      if (IsLarge(lse_[i / 2])) s[g][j][i] = rebased * logits_.inverse_factor;
-    });
-  }
-
   const Problem& p_;
   const Logits& logits_;
   int first_key_;
   Scores biases_[kGroups];
   typename Steps::Bits hidden_, dropped_;
-  float lse_[2], delta_[2];
+  Denominator denominators_[2];
+  float delta_[2];
 };
 
 }  // namespace jax_ops::attention

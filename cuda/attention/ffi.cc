@@ -116,7 +116,7 @@ AttentionArgs ReadProblem(Call& call) {
   args.batch = call.batch();
   args.ReadOptions(call);
   if (!packed) ReadGeneralOptions(call, args);
-  call.PreferXla(WhyXlaIsFaster(args));
+  if (call.is_valid()) call.PreferXla(WhyXlaIsFaster(args, call.device()));
   return args;
 }
 
@@ -142,8 +142,8 @@ void TakeWorkspace(Call& call, AttentionArgs& args) {
   args.mask_tiles = static_cast<uint32_t*>(
       call.Workspace("mask_tiles", "yz", DType::kInt32, wanted.has_mask_tiles,
                      {{'y', 0, "t", kIdBlockTokens}, {'z', 0, "s", kIdBlockTokens}}));
-  args.runs_drawn = static_cast<unsigned*>(
-      call.Workspace("runs_drawn", "", DType::kInt32, args.id_bounds || args.mask_tiles));
+  args.runs_drawn = static_cast<unsigned*>(call.Workspace(
+      "runs_drawn", "", DType::kInt32, wanted.draws_runs && (args.id_bounds || args.mask_tiles)));
   if (args.out_grad.data) {
     const int tile_tokens = std::max(args.summed_tile_rows() / args.group, 1);
     args.tile_sums = call.Workspace("tile_records", "kre", DType::kFloat32, wanted.has_tile_sums,

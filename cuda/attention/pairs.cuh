@@ -11,6 +11,22 @@ __device__ inline float DropoutScale(const Problem& p, int sequence) {
   return p.dropout_rate ? 1 / (1 - p.dropout_rate[sequence]) : 1;
 }
 
+// The same hash as jax_ops/_attention/dropout.py.
+__device__ inline bool IsDropped(uint32_t seed, uint32_t other_seed, uint32_t limit) {
+  const uint32_t mixed = (seed ^ other_seed) * 0x85ebca6bu;
+  return (mixed ^ mixed >> 15) * 0xc2b2ae35u < limit;
+}
+
+__device__ inline uint32_t DropLimit(const Problem& p, int sequence) {
+  return fmaxf(p.dropout_rate[sequence], 0) * 0x1p32f;
+}
+
+template <Side kSide>
+__device__ const uint32_t* SeedsOf(const Problem& p, int sequence, int head) {
+  return kSide == Side::kQueries ? p.row_seeds + p.FirstStatistic(sequence, head)
+                                 : p.key_seeds + int64_t{sequence} * p.keys;
+}
+
 // A lane's pairs in kGroups groups of Scores, for one key head.
 template <Side kOwn, int kGroups>
 class Pairs {
@@ -100,16 +116,13 @@ class Pairs {
         [&](int g, int j, int i) { logits.AddClamped(s[g][j][i], biases[g][j][i]); });
   }
 
-  // The same hash as jax_ops/_attention/dropout.py.
   __device__ Bits Dropped() const {
     if (!p_.dropout_rate) return 0;
-    const auto limit = static_cast<uint32_t>(fmaxf(p_.dropout_rate[sequence_], 0) * 0x1p32f);
-    const uint32_t* const row_seeds = p_.row_seeds + p_.FirstStatistic(sequence_, head_);
-    const uint32_t* const key_seeds = p_.key_seeds + int64_t{sequence_} * p_.keys;
-    return Select([&](int row, int key) {
-      const uint32_t mixed = (row_seeds[row] ^ key_seeds[key]) * 0x85ebca6bu;
-      return (mixed ^ mixed >> 15) * 0xc2b2ae35u < limit;
-    });
+    const uint32_t limit = DropLimit(p_, sequence_);
+    const uint32_t* const row_seeds = SeedsOf<Side::kQueries>(p_, sequence_, head_);
+    const uint32_t* const key_seeds = SeedsOf<Side::kKeys>(p_, sequence_, head_);
+    return Select(
+        [&](int row, int key) { return IsDropped(row_seeds[row], key_seeds[key], limit); });
   }
 
   // Takes the gradients of the weights after dropout to those of the weights before it.

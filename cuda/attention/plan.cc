@@ -12,14 +12,15 @@ constexpr int kLeastSkippingWindow = 256;
 constexpr int kLeastOnePassWindow = 1024;
 
 bool RunsOnHopper(const AttentionArgs& args, const Device& device) {
-  // A tile of 64 rows must hold a whole token, and tiles are counted in 32 bits.
+  // A tile of rows must hold a whole token, and tiles are counted in 32 bits.
   const int64_t tiles =
       int64_t{args.batch} * args.kv_heads * CeilDiv(std::max(args.rows(), args.keys), 32);
+  const int tile_rows = args.head_size() > kMaxUsualHeadSize ? 32 : 64;
   const bool fits =
-      SizeOf(args.type) == 2 && args.group <= 64 && tiles < (1 << 30) && args.IsAligned();
+      SizeOf(args.type) == 2 && args.group <= tile_rows && tiles < (1 << 30) && args.IsAligned();
   // Beside larger heads, shared memory has no room for a bias.
-  const bool has_form = args.head_size() <= (args.ChangesWeights() ? 128 : kMaxUsualHeadSize) &&
-                        args.bias.size <= INT_MAX;
+  const bool has_form =
+      !args.ChangesWeights() || (args.head_size() <= 128 && args.bias.size <= INT_MAX);
   // A few rows, as in decoding, would leave most of a tile empty.
   return kHasHopperKernels && device.is_hopper() && fits && has_form && args.rows() > 64;
 }
@@ -82,10 +83,13 @@ AttentionWorkspace PlanAttentionWorkspace(const AttentionArgs& args, const Devic
   return {.splits = 1,
           .has_id_bounds = args.query_ids && args.left + args.right >= kLeastSkippingWindow,
           .has_tile_sums = SuitsOnePass(args),
-          .has_mask_tiles = args.mask.whole.data != nullptr};
+          .has_mask_tiles = args.mask.whole.data != nullptr,
+          // The two blocks that share a larger head would draw different ones.
+          .draws_runs = args.head_size() <= kMaxUsualHeadSize};
 }
 
-const char* WhyXlaIsFaster(const AttentionArgs& args) {
+const char* WhyXlaIsFaster(const AttentionArgs& args, const Device& device) {
+  if (RunsOnHopper(args, device)) return nullptr;
   // Their sums do not fit in a warp's registers, so up to four blocks repeat each score.
   return args.head_size() > kMaxUsualHeadSize ? "XLA does fewer products on heads over 256"
                                               : nullptr;

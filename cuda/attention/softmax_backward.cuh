@@ -41,65 +41,78 @@ __device__ inline float LogProbability(float score, const Logits& logits, Denomi
   return fminf(LogitBelow(score, logits.factor, row.shift) - ptx::Log2(row.total), 0);
 }
 
-// Turns transformed and masked scores into probabilities. `shift` takes (g, j, i).
-template <Side kOwn, int kGroups, typename Shift>
+// Rebases the scores of the rows that IsLarge, so that their shift of -0 is right.
+template <Side kOwn, int kGroups>
+__device__ __forceinline__ void RebaseLargeRows(const Problem& p, const Logits& logits,
+                                                const ScoredRows& rows, Scores (&s)[kGroups]) {
+  if (!rows.any_large || !p.denominators) return;
+  const int lane = ptx::Opaque(LaneIndex());
+  const int first = rows.first + (kOwn == Side::kQueries ? lane / 4 : lane % 4 * 2);
+  const int64_t statistics = p.FirstStatistic(rows.sequence, rows.head) + first;
+  // One copy of the arithmetic, fed by rotating the registers, keeps the jump over it short.
+#pragma unroll 1
+  for (int element = 0; element < 8 * kGroups; ++element) {
+    const int local = kOwn == Side::kQueries ? element / 2 % 2 * 8 : element / 4 * 8 + element % 2;
+    float score = s[0][0][0];
+    // Read again, because holding every shift through this would cost the usual path registers.
+    if (first + local < p.rows() && IsLarge(p.lse[statistics + local])) {
+      score =
+          LogProbability(score, logits, p.denominators[statistics + local]) * logits.inverse_factor;
+    }
+    ForEachSum<kGroups>([&](int g, int j, int i) {
+      const int next = (8 * g + 4 * j + i + 1) % (8 * kGroups);
+      s[g][j][i] = next ? s[next / 8][next / 4 % 2][next % 4] : score;
+    });
+  }
+}
+
+// For kernels that take no bias.
+struct NoBias {
+  __device__ void operator()() const {}
+};
+
+// Turns raw scores `s` into probabilities. `add_bias()` adds to s, and `hide()` masks it with -inf.
+// `capped()` comes between the cap and the bias. `shift` takes (g, j, i).
+template <bool kExact, Side kOwn, bool kMayHaveBias, int kGroups>
 __device__ __forceinline__ void ToProbabilities(const Problem& p, const Logits& logits,
                                                 const ScoredRows& rows, Scores (&s)[kGroups],
-                                                Shift shift) {
-  if (rows.any_large && p.denominators) {
-    const int lane = ptx::Opaque(LaneIndex());
-    const int first = rows.first + (kOwn == Side::kQueries ? lane / 4 : lane % 4 * 2);
-    const int64_t statistics = p.FirstStatistic(rows.sequence, rows.head) + first;
-    // One copy of the arithmetic, fed by rotating the registers, keeps the jump over it short.
-#pragma unroll 1
-    for (int element = 0; element < 8 * kGroups; ++element) {
-      const int local =
-          kOwn == Side::kQueries ? element / 2 % 2 * 8 : element / 4 * 8 + element % 2;
-      float score = s[0][0][0];
-      // Read again, because holding every shift through this would cost the usual path registers.
-      if (first + local < p.rows() && IsLarge(p.lse[statistics + local])) {
-        score = LogProbability(score, logits, p.denominators[statistics + local]) *
-                logits.inverse_factor;
-      }
-      ForEachSum<kGroups>([&](int g, int j, int i) {
-        const int next = (8 * g + 4 * j + i + 1) % (8 * kGroups);
-        s[g][j][i] = next ? s[next / 8][next / 4 % 2][next % 4] : score;
-      });
-    }
+                                                auto capped, auto add_bias, auto hide, auto shift) {
+  // Each jump costs a narrow window about 1% of its time, so the usual path has only this one.
+  if (logits.transformed | rows.any_large | (kMayHaveBias && p.bias.whole.data)) {
+    logits.Transform<kExact>(s, rows.sequence);
+    if (logits.capped) capped();
+    add_bias();
+    RebaseLargeRows<kOwn>(p, logits, rows, s);
   }
+  hide();
   ForEachSum<kGroups>([&](int g, int j, int i) {
     s[g][j][i] = Exp2(fmaf(s[g][j][i], logits.factor, -shift(g, j, i)));
   });
 }
 
-// Turns raw scores `s` into probabilities, and the probabilities' gradients `grad` into those of
-// the scaled scores. `hide()` masks s with -inf; `shift` and `delta` take (g, j, i).
-template <bool kExact, Side kOwn, int kGroups, typename Hide, typename Shift, typename Delta>
+// The same, and turns the probabilities' gradients `grad` into those of the scaled scores.
+template <bool kExact, Side kOwn, bool kMayHaveBias = false, int kGroups, typename AddBias = NoBias>
 __device__ __forceinline__ void SoftmaxBackward(const Problem& p, const Logits& logits,
                                                 const ScoredRows& rows, Scores (&s)[kGroups],
-                                                Scores (&grad)[kGroups], Hide hide, Shift shift,
-                                                Delta delta) {
+                                                Scores (&grad)[kGroups], auto hide, auto shift,
+                                                auto delta, AddBias add_bias = {}) {
   ForEachSum<kGroups>([&](int g, int j, int i) { grad[g][j][i] -= delta(g, j, i); });
-  logits.Transform<kExact>(s, rows.sequence);
-  if (logits.capped) {
+  const auto capped = [&] {
     ForEachSum<kGroups>(
         [&](int g, int j, int i) { grad[g][j][i] *= fmaf(-s[g][j][i], s[g][j][i], 1); });
-  }
-  hide();
-  ToProbabilities<kOwn>(p, logits, rows, s, shift);
+  };
+  ToProbabilities<kExact, kOwn, kMayHaveBias>(p, logits, rows, s, capped, add_bias, hide, shift);
   ForEachSum<kGroups>([&](int g, int j, int i) { grad[g][j][i] *= s[g][j][i]; });
 }
 
 // Adds a lane's share of its rows' delta, as the sum of each probability times its gradient.
-template <int kGroups, typename Hide>
+template <bool kMayHaveBias, int kGroups>
 __device__ __forceinline__ void AddToDelta(const Problem& p, const Logits& logits,
                                            const ScoredRows& rows, Scores (&s)[kGroups],
-                                           const Scores (&grad)[kGroups], Hide hide,
+                                           const Scores (&grad)[kGroups], auto add_bias, auto hide,
                                            const float (&shift)[2], float (&delta)[2]) {
-  logits.Transform<false>(s, rows.sequence);
-  hide();
-  ToProbabilities<Side::kQueries>(p, logits, rows, s,
-                                  [&](int, int, int i) { return shift[i / 2]; });
+  ToProbabilities<false, Side::kQueries, kMayHaveBias>(
+      p, logits, rows, s, [] {}, add_bias, hide, [&](int, int, int i) { return shift[i / 2]; });
   ForEachSum<kGroups>([&](int g, int j, int i) { delta[i / 2] += grad[g][j][i] * s[g][j][i]; });
 }
 

@@ -275,14 +275,14 @@ class Mask {
     });
   }
 
-  // The same for whole tiles of 64, whose ids lie side by side at `ids()`.
+  // The same for whole tiles, whose ids lie side by side at `ids()`.
   template <int kGroups, typename Ids>
   __device__ void ApplyToTile(Scores (&s)[kGroups], int first, bool has_ids, Ids ids) const {
     bool mixed = false;
     if (has_ids) {
 #pragma unroll
       for (int i = 0; i < 16 * kGroups; i += 2 * kWarpSize) {
-        const auto pair = Vector<int32_t, 2>::Load(ids() + i + 2 * LaneIndex());
+        const auto pair = Vector<int32_t, 2>::Load(ids() + i + 2 * (LaneIndex() % (8 * kGroups)));
         mixed |= IsMixed(pair.words[0], pair.words[1]);
       }
     }

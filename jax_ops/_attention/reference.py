@@ -23,7 +23,7 @@ _LEAST_BLOCK = 64
 _MOST_SYMBOLIC_REACH = 8192
 # Where a block meets all the keys, longer sequences take their blocks one after another.
 _MOST_QUERIES_AT_ONCE = 1024
-_LOOP_BLOCK = 256
+_LEAST_LOOP_BLOCK = 256
 
 
 class _Blocks(NamedTuple):
@@ -79,7 +79,9 @@ def attend_sequence(options: Options, operands: Operands) -> tuple[jax.Array, ja
     is_dense = block + reach >= keys if is_static(keys) else reach > _MOST_SYMBOLIC_REACH
     is_long = known_below(_MOST_QUERIES_AT_ONCE, queries) and not any(leading_spec(query, 1))
     if is_dense:
-        block = _LOOP_BLOCK if is_long else jax.core.max_dim(1, queries)
+        # Each turn of the loop passes over all the keys, which costs more the wider they are.
+        looped = jax.core.max_dim(_LEAST_LOOP_BLOCK, 2 * key.shape[-1])
+        block = looped if is_long else jax.core.max_dim(1, queries)
     blocks = 1 if is_dense and not is_long else jax.core.max_dim(1, -(-queries // block))
 
     def query_blocks(x: jax.Array) -> jax.Array:

@@ -108,7 +108,9 @@ __global__ void ExchangeKernel(Buffers* buffers) {
   filled.Init(1);
   ptx::SyncCluster();
   filled.ArriveAndExpect(sizeof(inbox));
-  ptx::SendToBlock(1 - ptx::ClusterRank(), ptx::ToShared(&inbox), 100 + ptx::ClusterRank(), filled);
+  const int other = 1 - ptx::ClusterRank();
+  ptx::SendToBlock(ptx::InBlock(other, ptx::ToShared(&inbox)), uint64_t{101} - other,
+                   ptx::InBlock(other, filled.address()));
   filled.WaitForCluster(0);
   buffers->received[ptx::ClusterRank()] = inbox;
   ptx::SyncCluster();
@@ -120,10 +122,9 @@ int Run() {
   Params p;
   cudaMalloc(&p.buffers, sizeof(host));
   cudaMemcpy(p.buffers, &host, sizeof(host), cudaMemcpyHostToDevice);
-  const AttentionArgs args{.batch = 1, .queries = kSize, .keys = kSize, .kv_heads = 1, .group = 1};
   const auto describe = [&](CUtensorMap& map, T* data) {
-    return MakeTensorMap(Queue{}, map, args, {data, kCount * sizeof(T), 128, 128}, Side::kKeys,
-                         kSize);
+    return DescribePanels(Queue{}, map, data, {kSize, 1, 1, kSize, 1},
+                          {128, 128, 128, kCount * sizeof(T)}, {1, 1, kSize, 1});
   };
   if (describe(p.a, p.buffers->a) || describe(p.b, p.buffers->b) ||
       describe(p.staged, p.buffers->staged) ||

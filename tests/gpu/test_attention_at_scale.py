@@ -65,7 +65,7 @@ def test_long_runs(heads, kv_heads, window, size):
     check(2, 2500, heads, kv_heads, size, window=window)
 
 
-@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("size", [64, 128, 256, 512])
 @pytest.mark.parametrize("order", ["packed", "shuffled"])
 def test_skipping_other_documents(order, size):
     rng = np.random.default_rng(0)
@@ -162,7 +162,9 @@ LONG_MASKS = {
 }
 
 
-@pytest.mark.parametrize(("size", "heads"), [(64, (7, 1)), (128, (2, 2)), (256, (2, 1))])
+@pytest.mark.parametrize(
+    ("size", "heads"), [(64, (7, 1)), (128, (2, 2)), (256, (2, 1)), (328, (3, 1))]
+)
 @pytest.mark.parametrize("name", LONG_MASKS)
 def test_masks_that_hide_whole_tiles(name, size, heads):
     check_every_option(1304, heads=heads, size=size, mask=LONG_MASKS[name])
@@ -179,3 +181,8 @@ def test_more_padded_runs_than_blocks():
     lengths = np.random.default_rng(0).integers(0, 321, 24)
     options = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths, "dropout_rate": 0.25}
     check_every_option(320, batch=24, heads=(8, 8), size=16, bias=(8, 320, 320), **options)
+
+
+@pytest.mark.parametrize(("size", "heads"), [(264, (7, 1)), (512, (2, 2))])
+def test_heads_that_two_blocks_share(size, heads):
+    check(3, 2100, *heads, size, kernel="Pipeline", window=(None, 0), logits_soft_cap=9.0)

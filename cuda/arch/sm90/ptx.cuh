@@ -11,6 +11,12 @@ __device__ inline int ClusterRank() {
   return rank;
 }
 
+// The same place in the shared memory of block `rank` of the cluster.
+__device__ inline SharedAddress InBlock(int rank, SharedAddress address) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
 // A barrier for every thread of the cluster.
 __device__ inline void SyncCluster() {
   asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
@@ -65,11 +71,8 @@ class Barrier {
 
   // At the same barrier in block `rank` of the cluster.
   __device__ void ArriveInBlock(int rank) {
-    asm volatile(
-        "{\n.reg .b32 to;\nmapa.shared::cluster.u32 to, %0, %1;\n"
-        "mbarrier.arrive.shared::cluster.b64 _, [to];\n}" ::"r"(address()),
-        "r"(rank)
-        : "memory");
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(InBlock(rank, address()))
+                 : "memory");
   }
 
   __device__ void ArriveAndExpect(int bytes) {
@@ -113,16 +116,23 @@ class Barrier {
   uint64_t state_;
 };
 
-// Writes to the shared memory of block `rank` of the cluster, and counts the bytes on its barrier.
+// Writes to another block's shared memory, and counts the bytes on its barrier: both are InBlock.
 // Unlike a cluster barrier, this does not wait for the thread's earlier writes to global memory.
-__device__ inline void SendToBlock(int rank, SharedAddress destination, uint64_t value,
-                                   const Barrier& barrier) {
+__device__ inline void SendToBlock(SharedAddress destination, uint64_t value,
+                                   SharedAddress barrier) {
   asm volatile(
-      "{\n.reg .b32 to, barrier;\n"
-      "mapa.shared::cluster.u32 to, %0, %2;\nmapa.shared::cluster.u32 barrier, %1, %2;\n"
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64 [to], %3, [barrier];\n}" ::
-          "r"(destination),
-      "r"(barrier.address()), "r"(rank), "l"(value)
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];" ::"r"(
+          destination),
+      "l"(value), "r"(barrier)
+      : "memory");
+}
+
+__device__ inline void SendToBlock(SharedAddress destination, const float (&values)[4],
+                                   SharedAddress barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
+      "[%5];" ::"r"(destination),
+      "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]), "r"(barrier)
       : "memory");
 }
 

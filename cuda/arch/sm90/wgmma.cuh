@@ -15,7 +15,8 @@ using ProductSums = float[kGroups][2][4];
 // The low word of a matrix descriptor, for panels `panel_bytes` apart. Adding n / 16 moves it n
 // bytes on.
 __device__ inline uint32_t PanelDescriptor(SharedAddress panel, int panel_bytes) {
-  return (panel >> 4) + (panel_bytes << 12);
+  // In a cluster, an address's high bits name the block.
+  return ((panel & 0x3ffff) >> 4) + (panel_bytes << 12);
 }
 
 // The high word: eight rows are 1024 bytes apart, and the swizzle is 128 bytes wide.

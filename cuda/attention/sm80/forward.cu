@@ -43,7 +43,8 @@ struct ForwardPass : ColumnSlices<WarpMma, !WarpMma::kExact ? 256
     Scores s[kGroups];
     Mma::template RowProducts<kOwn>(s, query, chunk.ring, chunk.slots);
     params.logits.Transform<Mma::kExact>(s, chunk.place.sequence);
-    chunk.Hide(params, mask, s);
+    chunk.AddBias(params, s);
+    chunk.Hide(params.problem, mask, s);
     float shrink[2];
     if (softmax.Update<Mma::kExact>(s, params.logits, shrink)) out.Scale(shrink);
     chunk.Drop(params.problem, s);

@@ -50,10 +50,11 @@ struct KeyValueGradPass : ColumnSlices<WarpMma, WarpMma::kExact ? 64 : 128> {
     const auto statistic = [&](int array, int g, int j, int i) {
       return ColumnScalar(chunk.ring + chunk.slots[g] + array, j, i);
     };
-    SoftmaxBackward<Mma::kExact, kOwn>(
-        params.problem, params.logits, rows, s, grad, [&] { chunk.Hide(params, mask, s); },
+    SoftmaxBackward<Mma::kExact, kOwn, kGeneral>(
+        params.problem, params.logits, rows, s, grad, [&] { chunk.Hide(params.problem, mask, s); },
         [&](int g, int j, int i) { return BackwardShift(statistic(Slot<Mma>::kLse, g, j, i)); },
-        [&](int g, int j, int i) { return statistic(Slot<Mma>::kDelta, g, j, i); });
+        [&](int g, int j, int i) { return statistic(Slot<Mma>::kDelta, g, j, i); },
+        [&] { chunk.AddBias(params, s); });
     chunk.Drop(params.problem, s);
 #pragma unroll
     for (int g = 0; g < kGroups; ++g) {

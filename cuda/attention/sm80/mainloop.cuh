@@ -77,14 +77,12 @@ struct Chunk {
     if constexpr (Pass::kGeneral) StepsOf(p).UndoDropout(grad, dropped);
   }
 
-  // Adds any bias first.
-  __device__ void Hide(const MainloopParams& params, const Mask<kOwn>& mask,
-                       Scores (&s)[kGroups]) const {
-    const Problem& p = params.problem;
-    if constexpr (Pass::kGeneral) {
-      StepsOf(p).AddBias(s, params.logits);
-      if (holes) Steps::Fill(s, holes, -kInfinity<float>);
-    }
+  __device__ void AddBias(const MainloopParams& params, Scores (&s)[kGroups]) const {
+    if constexpr (Pass::kGeneral) StepsOf(params.problem).AddBias(s, params.logits);
+  }
+
+  __device__ void Hide(const Problem& p, const Mask<kOwn>& mask, Scores (&s)[kGroups]) const {
+    if (Pass::kGeneral && holes) Steps::Fill(s, holes, -kInfinity<float>);
     const auto ids_of = [&](int g) {
       return reinterpret_cast<const int32_t*>(ring + slots[g] + Slot<Mma>::kIds);
     };

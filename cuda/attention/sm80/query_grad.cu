@@ -118,11 +118,13 @@ struct QueryGradPass : ColumnSlices<WarpMma, WarpMma::kExact                    
     Mma::template RowProducts<kOwn>(grad, out_grad, chunk.ring + Slot<Mma>::kSecondArray,
                                     chunk.slots);
     chunk.UndoDropout(p, grad);
-    const auto hide = [&] { chunk.Hide(params, mask, s); };
-    if (is_delta_only) return AddToDelta(p, params.logits, rows, s, grad, hide, shift, delta);
-    SoftmaxBackward<Mma::kExact, kOwn>(
+    const auto add_bias = [&] { chunk.AddBias(params, s); };
+    const auto hide = [&] { chunk.Hide(p, mask, s); };
+    if (is_delta_only)
+      return AddToDelta<kGeneral>(p, params.logits, rows, s, grad, add_bias, hide, shift, delta);
+    SoftmaxBackward<Mma::kExact, kOwn, kGeneral>(
         p, params.logits, rows, s, grad, hide, [&](int, int, int i) { return shift[i / 2]; },
-        [&](int, int, int i) { return delta[i / 2]; });
+        [&](int, int, int i) { return delta[i / 2]; }, add_bias);
     const auto add = [&] {
 #pragma unroll
       for (int g = 0; g < kGroups; ++g)

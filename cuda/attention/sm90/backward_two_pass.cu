@@ -25,7 +25,8 @@ struct BackwardPass {
 // Calls `meanwhile()` while the tensor cores work.
 template <bool kWithGrads, typename Pass, typename Meanwhile>
 __device__ void MultiplyPairs(Work<Pass>& work, const typename Work<Pass>::Tile& tile,
-                              Scores (&s)[4], Scores (&grad)[4], Meanwhile meanwhile) {
+                              Scores (&s)[Pass::Mma::kGroups], Scores (&grad)[Pass::Mma::kGroups],
+                              Meanwhile meanwhile) {
   using Mma = typename Pass::Mma;
   const ptx::SharedAddress for_grads = work.Await(tile, kStreamedForGrads);
   const ptx::SharedAddress for_scores = work.Await(tile, kStreamedForScores);
@@ -37,7 +38,11 @@ __device__ void MultiplyPairs(Work<Pass>& work, const typename Work<Pass>::Tile&
   work.DrawDropout(tile);
   ptx::WaitForProducts();
   ptx::Pin(s);
-  if (kWithGrads) ptx::Pin(grad), work.UndoDropout(grad);
+  if constexpr (kWithGrads) {
+    ptx::Pin(grad), work.AddOtherHalf(s, grad), work.UndoDropout(grad);
+  } else {
+    work.AddOtherHalf(s);
+  }
 }
 
 template <typename Mma, Form kForm, int kConsumers>
@@ -51,8 +56,9 @@ struct QueryGradPass : BackwardPass<Mma, kForm, Side::kQueries, kConsumers> {
     Piece pieces[2][2 * Mma::kPanels];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const char* const row = out.Row(work.place.Index(half), LaneIndex() % 4 * 16);
-      const int bytes = work.Exists(half) ? work.p.out.row_bytes - LaneIndex() % 4 * 16 : 0;
+      const int first = 2 * Mma::FirstColumn() + LaneIndex() % 4 * 16;
+      const char* const row = out.Row(work.place.Index(half), first);
+      const int bytes = work.Exists(half) ? work.p.out.row_bytes - first : 0;
 #pragma unroll
       for (int i = 0; i < 2 * Mma::kPanels; ++i)
         pieces[half][i] = 64 * i < bytes ? Piece::Load(row + 64 * i) : Piece{};
@@ -83,13 +89,18 @@ struct QueryGradPass : BackwardPass<Mma, kForm, Side::kQueries, kConsumers> {
           if (is_all) work.Skip(tile);
           continue;
         }
-        Scores s[4], grad[4];
+        Scores s[Mma::kGroups], grad[Mma::kGroups];
         MultiplyPairs<true>(work, tile, s, grad, [] {});
-        AddToDelta(p, work.params.logits, rows, s, grad, [&] { work.Hide(tile, s); }, shift, delta);
+        AddToDelta<kForm == Form::kGeneral>(
+            p, work.params.logits, rows, s, grad, [&] { work.AddBias(tile, s); },
+            [&] { work.Hide(tile, s); }, shift, delta);
         if (is_all) work.Free(tile, kStreamedForGrads), work.Free(tile, kStreamedForScores);
       }
     } else {
       AddOutDots(work, delta);
+      Scores dots[1] = {{{delta[0], delta[1]}}};
+      work.AddOtherHalf(dots);
+      delta[0] = dots[0][0][0], delta[1] = dots[0][0][1];
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -126,13 +137,13 @@ struct QueryGradPass : BackwardPass<Mma, kForm, Side::kQueries, kConsumers> {
         work.Skip(tile);
         continue;
       }
-      Scores s[4], grad[4];
+      Scores s[Mma::kGroups], grad[Mma::kGroups];
       MultiplyPairs<true>(work, tile, s, grad, [] {});
       work.Free(tile, kStreamedForGrads);
-      SoftmaxBackward<false, Side::kQueries>(
+      SoftmaxBackward<false, Side::kQueries, kForm == Form::kGeneral>(
           p, work.params.logits, rows, s, grad, [&] { work.Hide(tile, s); },
           [&](int, int, int i) { return shift[i / 2]; },
-          [&](int, int, int i) { return delta[i / 2]; });
+          [&](int, int, int i) { return delta[i / 2]; }, [&] { work.AddBias(tile, s); });
       const auto add = [&] {
         const typename Mma::Weights weights(grad);
         query_grad.Pin();
@@ -166,18 +177,19 @@ struct KeyValueGradPass : BackwardPass<Mma, kForm, Side::kKeys, kConsumers> {
         work.Skip(tile);
         continue;
       }
-      Scores s[4], grad[4];
+      Scores s[Mma::kGroups], grad[Mma::kGroups];
       if (!kKeyGrad) memset(grad, 0, sizeof(grad));
       ScoredRows rows{work.job().sequence, work.job().head, tile.first};
       MultiplyPairs<kKeyGrad>(work, tile, s, grad,
                               [&] { rows.any_large = work.HasLargeRows(tile); });
       if (!kValueGrad) work.Free(tile, kStreamedForGrads);
-      SoftmaxBackward<false, Side::kKeys>(
+      SoftmaxBackward<false, Side::kKeys, kForm == Form::kGeneral>(
           work.p, work.params.logits, rows, s, grad, [&] { work.Hide(tile, s); },
           [&](int g, int j, int i) {
             return BackwardShift(work.Statistic(tile, ScalarLayout::kLse, g, j, i));
           },
-          [&](int g, int j, int i) { return work.Statistic(tile, ScalarLayout::kDelta, g, j, i); });
+          [&](int g, int j, int i) { return work.Statistic(tile, ScalarLayout::kDelta, g, j, i); },
+          [&] { work.AddBias(tile, s); });
       work.Drop(s);
       const typename Mma::Weights probabilities(kValueGrad ? s : grad),
           score_grads(kKeyGrad ? grad : s);
@@ -204,11 +216,15 @@ struct KeyValueGradPass : BackwardPass<Mma, kForm, Side::kKeys, kConsumers> {
   }
 };
 
+// Half a head needs room for the exchange, in registers and in shared memory.
+template <typename T, int kPanels>
+using BackwardMma = WarpgroupMma<T, kPanels, (kPanels > 4 ? 2 : 4)>;
+
 }  // namespace
 
 cudaError_t LaunchHopperQueryGrad(const AttentionArgs& args, const Queue& queue) {
   return DispatchForm(args, [&]<typename T, int kPanels, Form kForm>() {
-    return LaunchPipeline<QueryGradPass<WarpgroupMma<T, kPanels>, kForm, kPanels == 1 ? 3 : 2>>(
+    return LaunchPipeline<QueryGradPass<BackwardMma<T, kPanels>, kForm, kPanels == 1 ? 3 : 2>>(
         "sm90/query_grad", args, {args.query, args.out_grad}, {args.value, args.key},
         {args.query_grad}, queue);
   });
@@ -219,7 +235,7 @@ cudaError_t LaunchHopperKeyValueGrad(const AttentionArgs& args, const Queue& que
     const auto launch = [&]<int kConsumers, bool kKeyGrad, bool kValueGrad>(
                             std::initializer_list<HeadArray> results) {
       return LaunchPipeline<
-          KeyValueGradPass<WarpgroupMma<T, kPanels>, kForm, kConsumers, kKeyGrad, kValueGrad>>(
+          KeyValueGradPass<BackwardMma<T, kPanels>, kForm, kConsumers, kKeyGrad, kValueGrad>>(
           "sm90/key_value_grad", args, {args.key, args.value}, {args.out_grad, args.query}, results,
           queue);
     };

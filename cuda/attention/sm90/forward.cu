@@ -78,7 +78,9 @@ struct ForwardPass : ForwardBase<Mma, kForm> {
     };
     const auto weigh = [&](const Tile& tile, bool is_first) {
       ptx::Pin(s);
+      work.AddOtherHalf(s);
       work.params.logits.template Transform<false>(s, work.job().sequence);
+      work.AddBias(tile, s);
       work.Hide(tile, s);
       work.Free(tile, kKeys);
       shrinks = softmax.Update<false>(s, work.params.logits, shrink, is_first);

@@ -5,6 +5,7 @@
 #include <bit>
 #include <initializer_list>
 
+#include "arch/sm90/launch_cluster.cuh"
 #include "attention/sm90/pair_steps.cuh"
 #include "attention/sm90/pipeline.cuh"
 #include "attention/softmax_backward.cuh"
@@ -28,7 +29,8 @@ class Work {
   const Place place;
   const int tiles;
 
-  __device__ Work(const Pipeline<Pass>& pipeline, const Job& job, int buffer, int warp)
+  __device__ Work(const Pipeline<Pass>& pipeline, const Job& job, int buffer, int warp,
+                  int& exchanges)
       : params(pipeline.params),
         p(pipeline.p),
         place{job.sequence, job.head, 0, job.first + warp % 4 * 16},
@@ -36,6 +38,7 @@ class Work {
         pipeline_(pipeline),
         buffer_(buffer),
         warp_(warp),
+        exchanges_(exchanges),
         first_met_(Band<kOwn>(job.lower, job.upper).Of(p, job.first).begin),
         is_mixed_(pipeline.IsMixed(buffer)),
         first_tile_{Uniform(job.first_load), 0, Uniform(job.first_streamed)},
@@ -78,7 +81,7 @@ class Work {
     return Address(tile, array);
   }
   __device__ void Free(const Tile& tile, int array) const {
-    pipeline_.FreeSlot(SlotOf(tile, array), array, ReadsIds());
+    pipeline_.FreeSlot(SlotOf(tile, array), array, ReadsIds() || pipeline_.HasSeeds());
   }
 
   __device__ void Skip(const Tile& tile) const {
@@ -105,24 +108,36 @@ class Work {
   }
   __device__ ptx::SharedAddress BiasMemory() const { return pipeline_.BiasOf(ptx::Opaque(warp_)); }
 
+  // Completes sums over the head's columns.
+  __device__ void AddOtherHalf(auto&... scores) const {
+    if constexpr (Mma::kHalves > 1) pipeline_.ExchangeOf(warp_).AddTwins(exchanges_, scores...);
+  }
+
   // See PairSteps.
   __device__ bool Enter(const Tile& tile) { return pairs_.Enter(*this, IndicesOf(tile)); }
-  __device__ void DrawDropout(const Tile& tile) { pairs_.DrawDropout(*this, IndicesOf(tile)); }
+  __device__ void DrawDropout(const Tile& tile) {
+    const char* const own = pipeline_.OwnScalars(buffer_) + params.own_scalars.seeds;
+    pairs_.DrawDropout(p, own + 4 * LocalRow(0),
+                       pipeline_.StreamedScalars(tile.load) + params.streamed_scalars.seeds,
+                       job().drop_limit);
+  }
+  __device__ void AddBias(const Tile& tile, Scores (&s)[Mma::kGroups]) {
+    pairs_.AddBias(*this, IndicesOf(tile), s);
+  }
   __device__ void Drop(Scores (&weights)[Mma::kGroups]) const { pairs_.Drop(p, weights); }
   __device__ void UndoDropout(Scores (&grad)[Mma::kGroups]) const {
-    pairs_.UndoDropout(*this, grad);
+    pairs_.UndoDropout(p, grad, job().kept_scale);
   }
   __device__ float KeptScale() const {
-    return Pass::kForm == Form::kGeneral ? DropoutScale(p, job().sequence) : 1;
+    return Pass::kForm == Form::kGeneral ? job().kept_scale : 1;
   }
 
   __device__ bool HasLargeRows(const Tile& tile) const {
     return AnyIsLarge<16 * Mma::kGroups>(pipeline_.StreamedScalars(tile.load) + ScalarLayout::kLse);
   }
 
-  // Adds any bias first.
-  __device__ void Hide(const Tile& tile, Scores (&s)[Mma::kGroups]) {
-    pairs_.Apply(*this, IndicesOf(tile), s);
+  __device__ void Hide(const Tile& tile, Scores (&s)[Mma::kGroups]) const {
+    pairs_.HideHoles(s);
     mask_.ApplyToTile(s, tile.first, ReadsIds(), [&] { return Ids(tile); });
   }
   // For the tile's groups from `first` on, in a pass that is told which windows need their ids.
@@ -179,6 +194,7 @@ class Work {
 
   const Pipeline<Pass>& pipeline_;
   int buffer_, warp_;
+  int& exchanges_;
   int first_met_;
   bool is_mixed_;
   Tile first_tile_;
@@ -203,13 +219,14 @@ __global__ void __launch_bounds__((Pass::kConsumers + 1) * kWarpgroupSize, 1)
   } else {
     ptx::GrowRegisters<kConsumers == 2 ? 232 : kConsumers == 3 ? 160 : 112>();
     RingPlace buffer{warp / 4 - 1};
+    int exchanges = 0;
     for (int index = buffer.index;;
          index += kConsumers, buffer.Advance(Pass::kBuffers, kConsumers)) {
       pipeline.WaitForJob(index);
       const Job job = pipeline.control().jobs[buffer.index];
       const bool is_last = Uniform(job.tiles) < 0;
       if (!is_last) {
-        Work<Pass> work(pipeline, job, buffer.index, warp);
+        Work<Pass> work(pipeline, job, buffer.index, warp, exchanges);
         if (Pass::kIsBackward) work.ClearUnused();
         Pass::Run(work);
       }
@@ -218,6 +235,7 @@ __global__ void __launch_bounds__((Pass::kConsumers + 1) * kWarpgroupSize, 1)
       pipeline.control().job_staged[buffer.index].Arrive();
       if (is_last) break;
     }
+    if (Pass::Mma::kHalves > 1) pipeline.ExchangeOf(warp).AwaitTwin(exchanges);
   }
 }
 
@@ -231,17 +249,19 @@ size_t LayOut(PipelineParams& params, int slots) {
   params.control = params.ring + slots * Pass::Mma::kStreamedBytes;
   int end = params.control + sizeof(typename Memory::Control);
   const auto take_scalars = [&](bool has_statistics, int rows, int count) {
-    const int ids = has_statistics ? 8 * rows : 0,
-              stride = ids + (params.problem.query_ids ? 4 * rows : 0);
+    const int ids = has_statistics ? ScalarLayout::kDelta + 4 * rows : 0;
+    const int seeds = ids + (params.problem.query_ids ? 4 * rows : 0);
+    const int stride = seeds + (params.problem.dropout_rate ? 4 * rows : 0);
     end += count * stride;
-    return ScalarLayout{end - count * stride, stride, ids};
+    return ScalarLayout{end - count * stride, stride, ids, seeds};
   };
   params.own_scalars =
       take_scalars(Memory::template kHasStatistics<Pass::kOwn>, kTileRows, Pass::kBuffers);
   params.streamed_scalars = take_scalars(Memory::template kHasStatistics<Memory::kStreamed>,
                                          16 * Pass::Mma::kGroups, params.scalar_mask + 1);
   params.biases = end, params.bias_bytes = StagedBias<Pass::kOwn>::CountBytes(params.problem.bias);
-  return end + 4 * Pass::kConsumers * params.bias_bytes;
+  params.exchanges = end + 4 * Pass::kConsumers * params.bias_bytes;
+  return params.exchanges + (Pass::Mma::kHalves - 1) * 4 * Pass::kConsumers * sizeof(Exchange);
 }
 
 template <typename Pass>
@@ -250,13 +270,14 @@ cudaError_t LaunchPipeline(const char* name, const AttentionArgs& args,
                            std::initializer_list<HeadArray> streamed,
                            std::initializer_list<HeadArray> results, const Queue& queue) {
   constexpr Side kOwn = Pass::kOwn;
-  constexpr int kStreamedRows = 16 * Pass::Mma::kGroups;
+  constexpr int kStreamedRows = 16 * Pass::Mma::kGroups, kHalves = Pass::Mma::kHalves;
   PipelineParams params{.problem = Problem(args), .logits = Logits(args)};
   const Device& device = queue.device;
   int slots = kMaxSlots;
   while (LayOut<Pass>(params, slots) > device.shared_bytes_per_block) --slots;
-  const Schedule& schedule = params.schedule = Schedule(
-      args, kOwn, kTileRows, kStreamedRows, Pass::kConsumers, slots / 2, device.multiprocessors);
+  const Schedule& schedule = params.schedule =
+      Schedule(args, kOwn, kTileRows, kStreamedRows, Pass::kConsumers, slots / 2, kHalves,
+               device.multiprocessors);
   params.holds_window =
       WindowSpan(args, kOwn, schedule.own_rows.value(), kStreamedRows) < slots / 2;
 
@@ -269,8 +290,10 @@ cudaError_t LaunchPipeline(const char* name, const AttentionArgs& args,
   if (error) return error;
   std::ranges::transform(results, params.stores,
                          [](const HeadArray& x) { return x.data != nullptr; });
-  const Grid grid{schedule.blocks, (Pass::kConsumers + 1) * kWarpgroupSize,
+  const Grid grid{schedule.blocks * kHalves, (Pass::kConsumers + 1) * kWarpgroupSize,
                   LayOut<Pass>(params, slots)};
+  if (kHalves > 1)
+    return LaunchInClusters(name, PipelineKernel<Pass>, grid, kHalves, queue, params);
   return Launch(name, PipelineKernel<Pass>, grid, queue, params);
 }
 

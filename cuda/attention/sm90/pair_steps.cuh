@@ -32,22 +32,29 @@ class PairSteps {
       // A group at a time, for the registers' sake.
 #pragma unroll 1
       for (int g = 0; contents & kSomeHidden && g < kGroups; ++g)
-        holes_ |= Holes{PairsFrom<1>(work, tile.begin + 16 * g).Holes()} << 8 * g;
+        holes_ |= Holes{PairsFrom(work, tile.begin + 16 * g).Holes()} << 8 * g;
     }
     if (HasBias(work.p) && !is_fetched) FetchBias(work, tile);
     return true;
   }
 
-  // Best while the tensor cores work.
-  __device__ void DrawDropout(const auto& work, Range tile) {
+  // Best while the tensor cores work. The seeds are in shared memory, from the lane's first own
+  // one.
+  __device__ void DrawDropout(const Problem& p, const void* own, const void* streamed,
+                              const uint32_t& limit) {
     dropped_ = 0;
-#pragma unroll 1
-    for (int g = 0; HasDropout(work.p) && g < kGroups; g += 2)
-      dropped_ |= PairsFrom<2>(work, tile.begin + 16 * g).Dropped() << 8 * g;
+    if (!HasDropout(p)) return;
+    const auto* const seeds = static_cast<const uint32_t*>(own);
+    ForEachSum<kGroups>([&](int g, int j, int i) {
+      const auto seed =
+          BitCast<uint32_t>(ColumnScalar(static_cast<const float*>(streamed) + 16 * g, j, i));
+      if (IsDropped(seeds[i / 2 * 8], seed, limit)) dropped_ |= Pairs<kOwn, 4>::BitOf(g % 4, j, i);
+    });
+    dropped_ = ptx::Opaque(dropped_);
   }
 
-  // Adds the bias to transformed scores, and hides the holes.
-  __device__ void Apply(const auto& work, Range tile, Scores (&s)[kGroups]) {
+  // To transformed scores.
+  __device__ void AddBias(const auto& work, Range tile, Scores (&s)[kGroups]) {
     if constexpr (kForm == Form::kGeneral) {
       if (HasBias(work.p)) {
         StagedBias<kOwn>(work.BiasMemory()).AddTo(s, work.p.bias.type, work.params.logits);
@@ -55,6 +62,9 @@ class PairSteps {
         if (is_next_fetched_) FetchBias(work, {tile.end, 2 * tile.end - tile.begin});
       }
     }
+  }
+
+  __device__ void HideHoles(Scores (&s)[kGroups]) const {
     if (kForm == Form::kUsual || !has_holes_) return;
     ForEachSum<kGroups>([&](int g, int j, int i) {
       if (holes_ >> 8 * g & Pairs<kOwn, 1>::BitOf(0, j, i)) s[g][j][i] = -kInfinity<float>;
@@ -66,8 +76,11 @@ class PairSteps {
       if (HasDropout(p)) Pairs<kOwn, 4>::Fill(weights, dropped_, 0);
     }
   }
-  __device__ void UndoDropout(const auto& work, Scores (&grad)[kGroups]) const {
-    if constexpr (kForm == Form::kGeneral) PairsFrom<4>(work, 0).UndoDropout(grad, dropped_);
+  // Takes the gradients of the weights after dropout to those of the weights before it.
+  __device__ void UndoDropout(const Problem& p, Scores (&grad)[kGroups], const float& scale) const {
+    if (!HasDropout(p)) return;
+    ForEachSum<kGroups>([&](int g, int j, int i) { grad[g][j][i] *= scale; });
+    Drop(p, grad);
   }
 
  private:
@@ -84,8 +97,7 @@ class PairSteps {
     StagedBias<kOwn>(work.BiasMemory()).Fetch(work.p, work.ReadPlace(), tile);
   }
 
-  template <int kCount>
-  __device__ static Pairs<kOwn, kCount> PairsFrom(const auto& work, int first) {
+  __device__ static Pairs<kOwn, 1> PairsFrom(const auto& work, int first) {
     const Place place = work.ReadPlace();
     const int own = place.first + ptx::Opaque(LaneIndex()) / 4;
     return {work.p, place.sequence, place.head, own, own + 8, first};

@@ -6,6 +6,8 @@
 // every own tile that meets it has done so.
 #pragma once
 
+#include "attention/pairs.cuh"
+#include "attention/sm90/exchange.cuh"
 #include "attention/sm90/loader.cuh"
 #include "attention/sm90/scheduler.cuh"
 #include "attention/softmax.cuh"
@@ -15,10 +17,11 @@ namespace jax_ops::attention {
 
 inline constexpr int kMaxSlots = 16, kMaxBuffers = 8;
 
-// Byte offsets of a side's segment ids and statistics. Only rows in the backward have the latter.
+// Byte offsets of a side's segment ids, dropout seeds and statistics. Only rows in the backward
+// have statistics.
 struct ScalarLayout {
   int first, stride;                                      // From one tile's to the next.
-  int ids;                                                // In a tile's.
+  int ids, seeds;                                         // In a tile's.
   static constexpr int kLse = 0, kDelta = 4 * kTileRows;  // For own rows, kDelta holds lse_grad.
 };
 
@@ -30,8 +33,8 @@ struct PipelineParams {
   bool stores[2];
   bool holds_window;  // The ring has room for all that an own tile meets.
   Divisor slots;
-  int bias_bytes;             // For each computing warp.
-  int ring, control, biases;  // Byte offsets. The buffers come first.
+  int bias_bytes;                        // For each computing warp.
+  int ring, control, biases, exchanges;  // Byte offsets. The buffers come first.
   ScalarLayout own_scalars, streamed_scalars;
   int scalar_mask;  // A streamed tile's number, masked by this, says where its scalars are.
 };
@@ -42,6 +45,8 @@ struct alignas(16) Job {
   int tiles;  // Streamed ones; negative when there are no more jobs.
   int lower, upper;
   int first_streamed, first_load;
+  uint32_t drop_limit;  // Only in the general form, as is the next.
+  float kept_scale;
 };
 
 // A wait sees only the parity of a phase, so it must not start two phases early. There are
@@ -93,6 +98,9 @@ class Pipeline {
   __device__ ptx::SharedAddress BiasOf(int warp) const {
     return ptx::ToShared(memory_) + params.biases + (warp - 4) * params.bias_bytes;
   }
+  __device__ Exchange& ExchangeOf(int warp) const {
+    return reinterpret_cast<Exchange*>(memory_ + params.exchanges)[warp - 4];
+  }
   __device__ char* OwnScalars(int buffer) const { return ScalarsAt(params.own_scalars, buffer); }
   __device__ char* StreamedScalars(int load) const {
     return ScalarsAt(params.streamed_scalars, load >> 1 & params.scalar_mask);
@@ -104,14 +112,16 @@ class Pipeline {
     control().job_ready[job % (2 * kMaxBuffers)].Wait(job / (2 * kMaxBuffers));
   }
 
+  __device__ bool HasSeeds() const { return kForm == Form::kGeneral && p.dropout_rate; }
   __device__ bool IsMixed(int buffer) const {
     return kIsNarrow && p.query_ids && Uniform(control().is_mixed[buffer]);
   }
 
   // The whole warp calls this. Lanes that have read a tile's scalars each arrive for themselves:
   // racecheck does not follow an order that passes through one lane.
-  __device__ void FreeSlot(int slot, int array, bool reads_ids) const {
-    const bool by_lanes = array == kArrayWithScalars && (kHasStatistics<kStreamed> || reads_ids);
+  __device__ void FreeSlot(int slot, int array, bool reads_scalars) const {
+    const bool by_lanes =
+        array == kArrayWithScalars && (kHasStatistics<kStreamed> || reads_scalars);
     __syncwarp();
     if (by_lanes || LaneIndex() == 0) control().slot_freed[slot].Arrive(by_lanes ? 1 : kWarpSize);
   }
@@ -127,6 +137,7 @@ class Pipeline {
     if (i < 2 * kMaxBuffers) c.job_ready[i].Init(JobArrivals());
     if (i < Pass::kBuffers) c.job_staged[i].Init(kWarpgroupSize), c.buffer_freed[i].Init(1);
     if (i == 0) c.loads_started = 0, c.streamed_landed.Init(1), c.mailbox.Init();
+    if (Mma::kHalves > 1 && i < 4 * Pass::kConsumers) ExchangeOf(4 + i).Init();
     if (i >= kWarpSize && i < kWarpSize + 2) ptx::PrefetchMap(params.streamed + i % 2);
     if (i >= 2 * kWarpSize && i < 2 * kWarpSize + Pass::kOwnArrays)
       ptx::PrefetchMap(params.own + i % 2);
@@ -136,7 +147,7 @@ class Pipeline {
         Vector<float>{}.Store(memory_ + byte);
     }
     ptx::FenceAsyncProxy();
-    __syncthreads();  // The barriers and the zeros exist.
+    Mma::kHalves > 1 ? ptx::SyncCluster() : __syncthreads();  // The barriers and the zeros exist.
   }
 
   // A whole warp runs each of the next four.
@@ -199,14 +210,14 @@ class Pipeline {
                kMaxSlots / 2)
           __nanosleep(100);
         if (ptx::IsLeader()) {
-          control().jobs[BufferOf(job)] = {run.sequence,
-                                           run.head,
-                                           first,
-                                           window.end - window.begin,
-                                           run.band.lower,
-                                           run.band.upper,
-                                           window.begin * params.schedule.streamed_rows.value(),
-                                           first_load};
+          Job& posted = control().jobs[BufferOf(job)];
+          posted.sequence = run.sequence, posted.head = run.head, posted.first = first;
+          posted.tiles = window.end - window.begin;
+          posted.lower = run.band.lower, posted.upper = run.band.upper;
+          posted.first_streamed = window.begin * params.schedule.streamed_rows.value();
+          posted.first_load = first_load;
+          if (kForm == Form::kGeneral) posted.kept_scale = DropoutScale(p, run.sequence);
+          if (HasSeeds()) posted.drop_limit = DropLimit(p, run.sequence);
         }
         ready.Arrive();
         __syncwarp();
@@ -284,18 +295,23 @@ class Pipeline {
 
   template <Side kSide>
   __device__ bool HasScalars() const {
-    return kHasStatistics<kSide> || p.query_ids;
+    return kHasStatistics<kSide> || p.query_ids || HasSeeds();
   }
 
   template <Side kSide>
   __device__ void CopyScalars(const OwnRuns& run, int first, int rows, char* scalars,
                               ptx::Barrier& filled) const {
-    const int ids = (kSide == kOwn ? params.own_scalars : params.streamed_scalars).ids;
+    const ScalarLayout& layout = kSide == kOwn ? params.own_scalars : params.streamed_scalars;
 #pragma unroll 1
     for (int done = 0; done < (kSide == kOwn ? kTileRows : 16 * Mma::kGroups); done += kWarpSize) {
       const int i = done + ptx::Opaque(LaneIndex());
       // An unused row repeats the last one's id, and has zeros for statistics.
-      CopyId<kSide>(p, run.sequence, first + min(i, rows - 1), scalars + ids + 4 * i);
+      CopyId<kSide>(p, run.sequence, first + min(i, rows - 1), scalars + layout.ids + 4 * i);
+      if (HasSeeds()) {
+        ptx::CopyAsync<4>(ptx::ToShared(scalars + layout.seeds + 4 * i),
+                          SeedsOf<kSide>(p, run.sequence, run.head) + first + i,
+                          first + i < p.Count<kSide>());
+      }
       if constexpr (kHasStatistics<kSide>) {
         const int row = i < rows ? first + i : p.rows();
         CopyStatistic(p, p.lse, run.sequence, run.head, row, scalars + ScalarLayout::kLse + 4 * i);

@@ -17,7 +17,8 @@ struct Schedule {
   // A tile holds whole tokens, so with a group size such as 7 its last rows are unused.
   Divisor own_rows, streamed_rows;
   Divisor own_tiles, heads;  // To a sequence.
-  int blocks;
+  int blocks;                // The two that share a head over 256 count as one.
+  int halves_log2;
 
   // Where the ring can hold what later own tiles share with earlier ones, runs are long. A team
   // has a block for each head, so that blocks which run together read neighbouring bytes.
@@ -31,7 +32,9 @@ struct Schedule {
 
   Schedule() = default;
   Schedule(const AttentionArgs& args, Side own, int tile_rows, int streamed_tile_rows,
-           int consumers, int ring_tiles, int multiprocessors) {
+           int consumers, int ring_tiles, int halves, int all_multiprocessors)
+      : halves_log2(halves - 1) {
+    const int multiprocessors = std::max(all_multiprocessors / halves, 1);
     const bool owns_rows = own == Side::kQueries;
     const int own_per_token = owns_rows ? args.group : 1, per_token = owns_rows ? 1 : args.group;
     const int own_tokens = tile_rows / own_per_token, tokens = streamed_tile_rows / per_token;
@@ -56,6 +59,8 @@ struct Schedule {
     while (all_heads % count) ++count;
     section_heads = Divisor(count), section_runs = Divisor(count * runs_per_head);
   }
+
+  __device__ int Block() const { return blockIdx.x >> halves_log2; }
 };
 
 // Consecutive own tiles of one head.
@@ -108,9 +113,10 @@ class RunSender {
   __device__ int Draw(int round) const {
     // Back and forth, so that no block always gets the longest run of a round.
     if (!p_.runs_drawn || round == 0)
-      return round * gridDim.x + (round & 1 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+      return round * schedule_.blocks +
+             (round & 1 ? schedule_.blocks - 1 - schedule_.Block() : schedule_.Block());
     // Each block's last draw finds no run, so the counter is back at 0 for the next launch.
-    return gridDim.x + Uniform(Lane() ? 0 : atomicInc(p_.runs_drawn, schedule_.runs - 1));
+    return schedule_.blocks + Uniform(Lane() ? 0 : atomicInc(p_.runs_drawn, schedule_.runs - 1));
   }
 
   __device__ Run RunAt(int index) const {
@@ -210,11 +216,14 @@ class Runs : public Run {
   }
 
  private:
-  __device__ Range Share() const { return schedule_.shares.Of(schedule_.heads.Divide(blockIdx.x)); }
+  __device__ Range Share() const {
+    return schedule_.shares.Of(schedule_.heads.Divide(schedule_.Block()));
+  }
 
   __device__ bool NextOfTeam() {
     const auto [quotient, tile] = schedule_.own_tiles.DivMod(next_);
-    sequence = quotient, head = schedule_.heads.DivMod(blockIdx.x).remainder, first_tile = tile;
+    sequence = quotient, head = schedule_.heads.DivMod(schedule_.Block()).remainder,
+    first_tile = tile;
     tiles = min(min(kMaxRunTiles, schedule_.own_tiles.value() - tile), Share().end - next_);
     if (tiles == 0) return false;
     next_ += tiles;

@@ -68,8 +68,21 @@ class StagedBias {
       move(memory_ + local * kPitch<kSize> + column * kSize, head + offset,
            rows.begin + local < rows.end && first_key + column < p.keys);
     };
+    if (p.has_aligned_bias && p.group == 1) {  // The pieces are then evenly spaced.
+      constexpr int kPieces = kKeys / N, kStep = kWarpSize / kPieces;
+      const int local = lane / kPieces, key = first_key + lane % kPieces * N;
+      const unsigned stride = p.bias.token_stride;
+      const Bits* source = head + ((rows.begin + local) * stride + key);
+      const int left = key < p.keys ? rows.end - rows.begin - local : 0;
+#pragma unroll
+      for (int row = 0; row < kRows; row += kStep, source += kStep * stride) {
+        ptx::CopyAsync<16>(memory_ + (local + row) * kPitch<kSize> + lane % kPieces * 16, source,
+                           row < left);
+      }
+      return;
+    }
     if (p.has_aligned_bias) {
-#pragma unroll 4
+#pragma unroll 2
       for (int done = 0; done < kRows * kKeys / N; done += kWarpSize)
         for_piece(done + lane, N, ptx::CopyAsync<16>);
       return;
@@ -82,22 +95,37 @@ class StagedBias {
     }
   }
 
-  template <typename T>
+  // Beside two gradients, the registers hold the bias of only two groups.
+  template <typename T, int kFirst = 0, int kCount = kOwnsRows ? 4 : 2>
   __device__ void AddHalves(Scores (&s)[4], const Logits& logits) const {
     const unsigned lane = ptx::Opaque(LaneIndex());
+    uint32_t pairs[kCount][4], lowest = 0;
 #pragma unroll
-    for (int g = 0; g < 4; ++g) {
-      uint32_t pairs[4];
+    for (int g = 0; g < kCount; ++g) {
+      const int first = 16 * (kFirst + g);
       if constexpr (kOwnsRows) {
-        ptx::LoadMatrices(pairs, memory_ + lane % 16 * kPitch<2> + lane / 16 * 16 + 32 * g);
+        ptx::LoadMatrices(pairs[g], memory_ + lane % 16 * kPitch<2> + lane / 16 * 16 + 2 * first);
       } else {
-        const int row = 16 * g + lane / 16 * 8 + lane % 8;
-        ptx::LoadMatricesTransposed(pairs, memory_ + row * kPitch<2> + lane / 8 % 2 * 16);
+        const int row = first + lane / 16 * 8 + lane % 8;
+        ptx::LoadMatricesTransposed(pairs[g], memory_ + row * kPitch<2> + lane / 8 % 2 * 16);
       }
-      ForEachSum<1>([&](int, int j, int i) {
-        logits.AddClamped(s[g][j][i], logits.Clamp(Vector<T, 2>{{pairs[2 * j + i / 2]}}[i % 2]));
-      });
+      // As unsigned numbers, the bits of negative values rise as they fall.
+      lowest = __vimax3_u16x2(__vimax3_u16x2(lowest, pairs[g][0], pairs[g][1]), pairs[g][2],
+                              pairs[g][3]);
     }
+    const auto add = [&](auto clamp) {
+      ForEachSum<kCount>([&](int g, int j, int i) {
+        logits.AddClamped(s[kFirst + g][j][i],
+                          clamp(Vector<T, 2>{{pairs[g][2 * j + i / 2]}}[i % 2]));
+      });
+    };
+    const Vector<T, 2> least{{lowest}};
+    if (__all_sync(kAllLanes, (least[0] >= logits.least_bias) & (least[1] >= logits.least_bias))) {
+      add([](float bias) { return bias; });
+    } else {
+      add([&](float bias) { return logits.Clamp(bias); });
+    }
+    if constexpr (kFirst + kCount < 4) AddHalves<T, kFirst + kCount>(s, logits);
   }
 
   ptx::SharedAddress memory_;

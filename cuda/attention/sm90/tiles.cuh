@@ -45,7 +45,8 @@ __device__ void ForEachPanel(const Problem& p, const Where& where, int first, Vi
   const int token = p.Locate<kSide>(first).quotient;
 #pragma unroll
   for (int panel = 0; panel < Mma::kPanels; ++panel) {
-    const ptx::Corner corner = {panel * 64, 0, where.head, token, where.sequence};
+    const ptx::Corner corner = {Mma::FirstColumn() + panel * kPanelColumns, 0, where.head, token,
+                                where.sequence};
     visit(panel, corner);
   }
 }
@@ -71,13 +72,19 @@ __device__ void StoreTile(const Problem& p, const Where& where, int first, const
 }
 
 // A tile is kPanels panels side by side. An own tile has 64 rows, and a streamed one kGroups * 16.
-template <typename Element, int kPanels_, int kGroups_ = 4>
+// A head of eight panels is cut in halves (exchange.cuh).
+template <typename Element, int kHeadPanels, int kGroups_ = 4>
 struct WarpgroupMma {
   using T = Element;
-  static constexpr int kPanels = kPanels_, kGroups = kGroups_;
+  static constexpr int kHalves = kHeadPanels > 4 ? 2 : 1;
+  static constexpr int kPanels = kHeadPanels / kHalves, kGroups = kGroups_;
   static constexpr int kOwnPanelBytes = kPanelBytes, kStreamedPanelBytes = kGroups * 16 * 128;
   static constexpr int kOwnBytes = kPanels * kOwnPanelBytes;
   static constexpr int kStreamedBytes = kPanels * kStreamedPanelBytes;
+
+  __device__ static int FirstColumn() {
+    return kHalves > 1 ? ptx::ClusterRank() * kPanels * kPanelColumns : 0;
+  }
 
   // Starts s = own * transpose(streamed), for a whole streamed tile or its first groups.
   template <int kCount>
@@ -163,7 +170,8 @@ cudaError_t DispatchPanels(const AttentionArgs& args, Launcher launch) {
     if constexpr (sizeof(T) == 2) {
       if (row_bytes <= 128) return launch.template operator()<T, 1>();
       if (row_bytes <= 256) return launch.template operator()<T, 2>();
-      return launch.template operator()<T, 4>();
+      if (row_bytes <= 512) return launch.template operator()<T, 4>();
+      return launch.template operator()<T, 8>();
     } else {
       return cudaErrorInvalidValue;
     }
@@ -182,8 +190,10 @@ template <typename Launcher>
 cudaError_t DispatchForm(const AttentionArgs& args, Launcher launch) {
   return DispatchPanels(args, [&]<typename T, int kPanels>() {
     constexpr Form kWidest = kPanels <= 2 ? Form::kGeneral : Form::kRanged;
-    return args.IsGeneral() ? launch.template operator()<T, kPanels, kWidest>()
-                            : launch.template operator()<T, kPanels, Form::kUsual>();
+    if constexpr (kPanels <= 4) {
+      if (!args.IsGeneral()) return launch.template operator()<T, kPanels, Form::kUsual>();
+    }
+    return launch.template operator()<T, kPanels, kWidest>();
   });
 }
 

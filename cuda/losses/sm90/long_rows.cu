@@ -56,7 +56,9 @@ struct Exchange {
 #pragma unroll
       for (int i = 0; i < static_cast<int>(sizeof(Partial)) / 8; ++i) {
         const auto place = ptx::ToShared(&inboxes[turn & 1][ptx::ClusterRank()][i]);
-        if (LaneIndex() < blocks) ptx::SendToBlock(lane, place, words.at[i], filled[turn & 1]);
+        if (LaneIndex() < blocks)
+          ptx::SendToBlock(ptx::InBlock(lane, place), words.at[i],
+                           ptx::InBlock(lane, filled[turn & 1].address()));
       }
     }
     meanwhile();
