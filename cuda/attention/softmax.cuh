@@ -19,8 +19,9 @@ inline constexpr float kSlack = 8;
 // The logit in base 2 is `factor` times the score, after Transform. The factor is positive, so
 // that it can wait until the multiply-add before the exponential: most calls need no transform.
 struct Logits {
-  float factor, inverse_factor, inner;
-  float headroom;  // A little less than kSlack, as a score.
+  float factor, inverse_factor;
+  float inner, fast_inner;  // What Transform multiplies by. The second is for FastTanh.
+  float headroom;           // A little less than kSlack, as a score.
   // From this size on, the rounding of a row's shift would show in its probabilities. Its scores
   // are then rebased: the shift is subtracted from them first, with no multiply-add.
   float large;
@@ -39,6 +40,7 @@ struct Logits {
     least_bias = std::max(-2.3e38, -3.3e38 / bias_unit);
     headroom = (kSlack - 1) * inverse_factor;
     inner = capped ? args.scale / args.soft_cap : args.scale;
+    fast_inner = capped ? inner * kTanhUnit : inner;
   }
 
   // A type's minimum must stay finite, as a score and as a logit in base 2. The tiny multiple
@@ -53,7 +55,8 @@ struct Logits {
   template <bool kExact, int kGroups>
   __device__ void Transform(Scores (&s)[kGroups], const int& sequence) const {
     if (!transformed) return;
-    const float multiplier = scale_factor ? inner * scale_factor[sequence] : inner;
+    float multiplier = kExact ? inner : fast_inner;
+    if (scale_factor) multiplier *= scale_factor[sequence];
     ForEachSum<kGroups>([&](int g, int j, int i) { s[g][j][i] *= multiplier; });
     if (!capped) return;
     ForEachSum<kGroups>([&](int g, int j, int i) {

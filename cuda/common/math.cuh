@@ -47,11 +47,10 @@ __device__ inline float FastLog2(float x) {
   return fmaf(static_cast<float>(exponent), 0x1p-23f, ptx::Log2(BitCast<float>(bits - exponent)));
 }
 
-// Its error is absolute, about 2e-7: the hardware's own tanh is a thousand times worse.
-template <typename T>
-__device__ T FastTanh(T x) {
-  return 1 - 2 * Reciprocal(FastExp(2 * x) + 1);
-}
+// tanh(x), from x * kTanhUnit: a caller can fold that into a factor of its own. Its error is
+// absolute, about 2e-7: the hardware's own tanh is a thousand times worse.
+inline constexpr float kTanhUnit = 2 * kLog2E;
+__device__ inline float FastTanh(float scaled) { return 1 - 2 * Reciprocal(Exp2(scaled) + 1); }
 
 // tanh(x) / x - 1, to 3e-9 for |x| up to kSmallTanh. Beyond that, FastTanh's error is a few steps.
 inline constexpr float kSmallTanh = 0.6f;

@@ -36,7 +36,7 @@ struct Model : ModelLogits {
       S capped;
       if constexpr (sizeof(S) == 4) {
         capped = fabsf(x) < kSmallTanh ? fmaf(logit, TanhShortfall(x), logit)
-                                       : cap.As<S>() * copysignf(FastTanh(fabsf(x)), x);
+                                       : cap.As<S>() * copysignf(FastTanh(fabsf(x) * kTanhUnit), x);
       } else {
         capped = cap.As<S>() * tanh(x);
       }
