@@ -13,8 +13,8 @@
 
 namespace jax_ops::losses {
 
-// The last two are for a Problem that is_plain, and leave out the code for all others.
-enum class Form { kGeneral, kPlain, kPlainWithLabels };
+// All but the first are for a Problem that is_plain, and leave out the code for all others.
+enum class Form { kGeneral, kPlain, kPlainWithLabels, kPlainReverse };
 
 template <typename A, typename B, Form kForm = Form::kGeneral>
 class DenseRow {
@@ -170,8 +170,8 @@ class DenseRow {
 
   __device__ void StoreGradients(const Part& part, int index, const Logits& logits) const {
     const Values x = Unpack(logits);
-    if (!kPlain && p_.a.grad) StoreGradient<true, A>(part, index, x);
-    if (kPlain || p_.b.grad) StoreGradient<false, B>(part, index, x);
+    if (kPlain ? StudentIsA() : !!p_.a.grad) StoreGradient<true, A>(part, index, x);
+    if (kPlain ? !StudentIsA() : !!p_.b.grad) StoreGradient<false, B>(part, index, x);
   }
 
   DenseRebase<S> rebase;
@@ -250,7 +250,9 @@ class DenseRow {
   __device__ bool HasLabels() const {
     return kPlain ? kForm == Form::kPlainWithLabels : p_.labels.data != nullptr;
   }
-  __device__ bool StudentIsA() const { return !kPlain && p_.student_is_a; }
+  __device__ bool StudentIsA() const {
+    return kPlain ? kForm == Form::kPlainReverse : p_.student_is_a;
+  }
   __device__ bool IsMixture() const { return !kPlain && p_.is_mixture; }
   __device__ bool HasValidLabel() const { return 0 <= label_ && label_ < p_.classes; }
   __device__ S StudentMax() const { return StudentIsA() ? moments_.max_a : moments_.max_b; }

@@ -165,6 +165,12 @@ def test_the_students_gradient_alone(shape, dtype, beta, labelled):
     check_student(shape, dtype, beta=beta, **options)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_the_students_gradient_alone_of_reverse_kl(dtype):
+    """With no labels, Hopper has a path for this too."""
+    check_student((600 if HAS_GPU else 10, 4203), dtype, beta=1.0)
+
+
 @pytest.mark.parametrize("temperature", [1.0, 2.0, 3.0, 4.0])
 def test_labels_at_whole_temperatures(temperature):
     """On Hopper, some of these take the hard exponentials as powers of the soft ones."""

@@ -266,6 +266,9 @@ cudaError_t LaunchTyped(const Problem& p, const Queue& queue) {
     if (p.is_plain)
       kernel = p.labels.data ? ClusterKernel<DenseRow<A, A, Form::kPlainWithLabels>>
                              : ClusterKernel<DenseRow<A, A, Form::kPlain>>;
+    if constexpr (sizeof(A) == 2) {
+      if (p.is_plain && p.student_is_a) kernel = ClusterKernel<DenseRow<A, A, Form::kPlainReverse>>;
+    }
   }
   Grid grid{size, kThreads, static_cast<size_t>(PartBytes(p, size))};
   const int clusters = ResidentClusters(queue, kernel, grid, size);
