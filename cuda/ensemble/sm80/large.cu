@@ -22,23 +22,26 @@ class TileWork {
   static constexpr int N = kVectorSize<T>, kSize = kTileSize<T>;
 
   __device__ TileWork(const Params& p, int element, int tile)
-      : p_(p), element_(element), entry_(element * p.tiles + tile), tile_(p, element, tile) {
-    const TileStart start = p.tile_starts[entry_];
+      : p_(p),
+        element_(element),
+        entry_(element * p.tiles + tile),
+        start_(p.tile_starts[entry_]),
+        in_order_(!kHasOffsets || p.in_order[element]),
+        tile_(p, element, tile) {
     const int skew = p.Skew<T>(element);
     const int64_t origin = int64_t{tile} * kSize, limit = skew + p.length - origin;
     // A model that reaches into the tile is shorter than 2^31, so 32 bits tell all that matters.
     limit_ = min(max(limit, int64_t{0}), int64_t{UINT32_MAX});
-    first_ = {start.model, static_cast<int>(max(start.position - origin, int64_t{INT_MIN})),
-              start.length};
+    first_ = {start_.model, static_cast<int>(max(start_.position - origin, int64_t{INT_MIN})),
+              start_.length};
     if constexpr (kHasOffsets) {
       shift_ = skew - origin;
-      first_.begin = BeginOf(start.position - skew);
-      in_order_ = p.in_order[element];
+      first_.begin = BeginOf(start_.position - skew);
     }
   }
 
   __device__ void Run() const {
-    if (kHasOffsets && !in_order_) return;
+    if (!in_order_) return;
     const bool starts_in_gap = kHasOffsets && first_.begin > tile_.span.begin;
     if (!starts_in_gap && first_.length > 0 &&
         int64_t{first_.begin} + first_.length >= tile_.span.end)
@@ -200,8 +203,10 @@ class TileWork {
   int64_t entry_;
   unsigned limit_;  // Where the batch element's logits end.
   Model first_;
-  int64_t shift_;  // With offsets only, as is the next: from an offset to an index.
-  bool in_order_;
+  int64_t shift_;  // With offsets only: from an offset to an index.
+  // Loaded ahead of the logits, behind which they would wait. The models' loads depend on them.
+  const TileStart start_;
+  const int in_order_;
   const Tile<T> tile_;
 };
 
