@@ -30,6 +30,16 @@ def leave_to_compiler(
         return automatic(operands)
 
 
+def tie_sharding(x: jax.Array, like: jax.Array) -> jax.Array:
+    """`x`, with its leading axes sharded by the compiler as `like`'s are.
+
+    On GPUs XLA replicates the result of a `cond` unless a later step meets a sharded array. This
+    is such a step, and rewrites only one column, in place.
+    """
+    column = jnp.where(jax.lax.optimization_barrier(True), x[..., :1], like[..., :1])
+    return jax.lax.dynamic_update_slice_in_dim(x, column, 0, x.ndim - 1)
+
+
 def count_possible_shards(x: jax.Array, axis: int) -> int:
     """Among how many devices the compiler may divide an axis, as far as tracing can tell."""
     sharding = jax.typeof(x).sharding

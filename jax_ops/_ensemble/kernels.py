@@ -11,7 +11,7 @@ from jax_ops._core.buffers import Buffer
 from jax_ops._core.checks import sum_type
 from jax_ops._core.gradient import Wanted, differentiable, gradient_types, scale_gradients
 from jax_ops._core.primitive import Extents, Kernel, Types
-from jax_ops._core.sharding import leading_spec, leave_to_compiler
+from jax_ops._core.sharding import leading_spec, leave_to_compiler, tie_sharding
 from jax_ops._core.symbolic import is_static
 from jax_ops._ensemble import overlaps, reference
 from jax_ops._ensemble.arguments import Operands, Options
@@ -189,7 +189,10 @@ def _large_backward(
         )
         return pullback(cotangent)[0]
 
-    return results._replace(logits_grad=_or_else(options, forward, streamed, pull_back))
+    gradient = _or_else(options, forward, streamed, pull_back)
+    if options.order == "traced":
+        gradient = tie_sharding(gradient, operands.logits)
+    return results._replace(logits_grad=gradient)
 
 
 _small = differentiable(_small_forward, _small_backward)
