@@ -94,11 +94,9 @@ const char* WhyXlaIsFaster(const AvgPool3dArgs& args) {
 
 cudaError_t LaunchAvgPool3d(const AvgPool3dArgs& args, const Queue& queue) {
   const AvgPool3dArgs flat = Flattened(args), stacked = Stacked(args);
-  // Where it can, that kernel writes whole vectors of one channel.
-  const auto spreads = [](const AvgPool3dArgs& x) {
-    return x.backward && x.IsRegular() && FitsSmallDisjoint(x);
-  };
-  if (args.splits == 1 && FitsOneAxis(flat) && !spreads(stacked)) return LaunchOneAxis(flat, queue);
+  // Where it can, the kernel for small disjoint windows writes whole vectors of one channel.
+  const bool spreads = stacked.backward && stacked.IsRegular() && FitsSmallDisjoint(stacked);
+  if (args.splits == 1 && FitsOneAxis(flat) && !spreads) return LaunchOneAxis(flat, queue);
   return ChooseKernel(stacked)(stacked, queue);
 }
 
