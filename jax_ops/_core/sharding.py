@@ -31,13 +31,16 @@ def leave_to_compiler(
 
 
 def tie_sharding(x: jax.Array, like: jax.Array) -> jax.Array:
-    """`x`, with its leading axes sharded by the compiler as `like`'s are.
+    """`x`, sharded by the compiler as `like` is, which has its axes or all but the last.
 
     On GPUs XLA replicates the result of a `cond` unless a later step meets a sharded array. This
     is such a step, and rewrites only one column, in place.
     """
-    column = jnp.where(jax.lax.optimization_barrier(True), x[..., :1], like[..., :1])
-    return jax.lax.dynamic_update_slice_in_dim(x, column, 0, x.ndim - 1)
+    rows = x if x.ndim > like.ndim else x[..., None]
+    unused = like[..., None].astype(x.dtype)
+    column = jnp.where(jax.lax.optimization_barrier(True), rows[..., :1], unused)
+    rows = jax.lax.dynamic_update_slice_in_dim(rows, column, 0, like.ndim)
+    return rows if x.ndim > like.ndim else rows[..., 0]
 
 
 def count_possible_shards(x: jax.Array, axis: int) -> int:

@@ -139,7 +139,9 @@ def _or_else(
     """`value` from the kernel, unless that found traced segments out of order."""
     if options.order != "traced":
         return value
-    return jax.lax.cond(_all(forward.in_order), lambda: value, compute)
+    assert forward.in_order is not None
+    result = jax.lax.cond(_all(forward.in_order), lambda: value, compute)
+    return tie_sharding(result, forward.in_order)
 
 
 def _large_forward(
@@ -189,10 +191,7 @@ def _large_backward(
         )
         return pullback(cotangent)[0]
 
-    gradient = _or_else(options, forward, streamed, pull_back)
-    if options.order == "traced":
-        gradient = tie_sharding(gradient, operands.logits)
-    return results._replace(logits_grad=gradient)
+    return results._replace(logits_grad=_or_else(options, forward, streamed, pull_back))
 
 
 _small = differentiable(_small_forward, _small_backward)
