@@ -94,6 +94,7 @@ class RunSender {
   __device__ void Send(int round) const {
     if (round > 0) mailbox_.read.Wait(round - 1);
     const Run run = RunAt(Draw(round));
+    __syncwarp();  // This warp's own lanes have read the last run.
     if (Lane() == 0) mailbox_.run = run;
     __syncwarp();  // The run is written. Reading it from there spares registers.
 #pragma unroll 1
