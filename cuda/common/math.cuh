@@ -39,6 +39,10 @@ __device__ inline double FastExp(double x) { return exp(x); }
 __device__ inline float Reciprocal(float x) { return ptx::Reciprocal(x); }
 __device__ inline double Reciprocal(double x) { return 1 / x; }
 
+// To [0, 1], and NaN to 0.
+__device__ inline float Saturate(float x) { return __saturatef(x); }
+__device__ inline double Saturate(double x) { return fmin(fmax(x, 0.0), 1.0); }
+
 // For normal positive x, with an absolute error of about 2e-7. The exponent is split off first,
 // because the hardware's logarithm is only that good near 1.
 __device__ inline float FastLog2(float x) {

@@ -43,6 +43,10 @@ struct LossArgs {
   void *logsumexp, *entropy;
   int32_t* prediction;
   const void *logsumexp_grad, *entropy_grad;
+  // The largest capped logit, and the softmax's sum relative to it. One call can keep them for
+  // another that wants only the gradient.
+  void *peak, *mass;
+  const void *known_peak, *known_mass;
 
   // A list.
   int listed;

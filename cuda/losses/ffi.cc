@@ -77,6 +77,13 @@ Status CrossEntropy(Call& call) {
   const DType sum_type = SumType(args.student.type);
   args.logsumexp_grad = call.OptionalInput("logsumexp_grad", "", sum_type);
   args.entropy_grad = call.OptionalInput("entropy_grad", "", sum_type);
+  args.peak = call.OptionalOutput("peak", "", sum_type);
+  args.mass = call.OptionalOutput("mass", "", sum_type);
+  args.known_peak = call.OptionalInput("known_peak", "", sum_type);
+  args.known_mass = call.OptionalInput("known_mass", "", sum_type);
+  const bool has_terms =
+      args.hard || args.logsumexp || args.entropy || args.prediction || args.peak || args.mass;
+  call.Require(!args.known_peak || !has_terms, "known_peak is for the gradient alone");
   return LaunchWithWorkspace(call, args);
 }
 

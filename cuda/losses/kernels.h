@@ -6,6 +6,7 @@
 namespace jax_ops::losses {
 
 cudaError_t LaunchAnyRows(const LossArgs& args, const Queue& queue);
+cudaError_t LaunchKnownMoments(const LossArgs& args, const Queue& queue);
 bool FitsLongRows(const LossArgs& args);
 cudaError_t LaunchLongRows(const LossArgs& args, const Queue& queue);
 

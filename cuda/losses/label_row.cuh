@@ -89,7 +89,7 @@ class LabelRow : public StudentRow<T> {
     if (smoothing != 0) drop -= smoothing * m.total / CountClasses();
     const S loss = log(m.sum) + drop / temperature_ + (z_loss == 0 ? 0 : z_loss * lse * lse);
     store(p_.hard, this->HasValidLabel() ? loss : kNaN<S>);
-    store(p_.logsumexp, lse);
+    store(p_.logsumexp, lse), store(p_.peak, m.max), store(p_.mass, m.sum);
     store(p_.entropy, log(m.sum) - m.depth / m.sum / temperature_);
     if (p_.prediction) p_.prediction[row_] = m.top_class == INT_MAX ? 0 : m.top_class;
   }

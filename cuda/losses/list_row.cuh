@@ -39,6 +39,15 @@ class ListRow : public StudentRow<T> {
     rebase.has_hard = p.labels.data;
   }
 
+  // Two loads from DRAM, one after the other, would otherwise hold up each row.
+  __device__ static void PrefetchList(const Problem& p, int64_t row, const Team& team) {
+    for (int slot = team.lane() * 8; slot < p.listed; slot += team.lanes * 8) {
+      ptx::PrefetchToL2(p.teacher_ids + row * p.listed + slot);
+      ptx::PrefetchToL2(static_cast<const S*>(p.teacher_log_probs) + row * (p.listed + 1) + slot +
+                        1);
+    }
+  }
+
   __device__ void LoadList(const Team& team) {
 #pragma unroll
     for (int i = 0; i < kLaneSlots; ++i) {

@@ -54,7 +54,8 @@ struct Model : ModelLogits {
   template <typename S>
   __device__ S CapSlope(S capped) const {
     const S inverse = inverse_cap.As<S>();
-    return fmax((cap.As<S>() - capped) * (cap.As<S>() + capped) * (inverse * inverse), S{0});
+    const S size = fabs(capped);
+    return Saturate((cap.As<S>() - size) * fma(size, inverse * inverse, inverse));
   }
 };
 

@@ -20,7 +20,7 @@ class StudentRow {
   static constexpr bool kPlain = true, kMayHaveSecondPass = false;
 
   __device__ static void StoreNoLoss(const Problem& p, int64_t row) {
-    for (void* results : {p.soft, p.hard, p.logsumexp, p.entropy}) {
+    for (void* results : {p.soft, p.hard, p.logsumexp, p.entropy, p.peak, p.mass}) {
       if (results) static_cast<S*>(results)[row] = 0;
     }
     if (p.prediction) p.prediction[row] = 0;

@@ -51,6 +51,8 @@ class Seeds(NamedTuple):
 class _Inputs(NamedTuple):
     operands: Operands
     seeds: Seeds
+    known_peak: Annotated[jax.Array | None, Buffer("")] = None
+    known_mass: Annotated[jax.Array | None, Buffer("")] = None
 
 
 class Results(NamedTuple):
@@ -61,6 +63,9 @@ class Results(NamedTuple):
     prediction: _Term = None
     student_grad: _Gradient = None
     teacher_grad: _Gradient = None
+    peak: _Term = None
+    mass: _Term = None
+    """The softmax's sum, relative to the peak. With both, a gradient takes one pass."""
 
     @property
     def terms(self) -> Terms:
@@ -84,6 +89,9 @@ def _row_reference(options: Options, inputs: _Inputs, _: Extents) -> Results:
 
     (student_grad, teacher_grad), terms = jax.grad(loss, (0, 1), has_aux=True)(student, teacher)
     results = Results(terms.soft, terms.hard, *(terms.aux or ()))
+    if factors.hard_weight is None:
+        peak, x = reference.below_peak(options, student, factors)
+        results = results._replace(peak=peak, mass=jnp.exp(x).sum(-1))
     return results._replace(student_grad=student_grad, teacher_grad=teacher_grad)
 
 
@@ -110,10 +118,13 @@ def run_kernel(
     terms: bool,
     gradients: Container[str],
     logits_are_spent: bool = False,
+    keeps_moments: bool = False,
+    forward: Results | None = None,
 ) -> Results:
     """The rows' terms if `terms`, and the gradients of "student" and "teacher" if they are named.
 
-    If nothing else reads the logits, the student's gradient can take their memory.
+    If nothing else reads the logits, the student's gradient can take their memory. Against
+    labels, a call that `keeps_moments` spares a later one that gets it as `forward` a pass.
     """
     student, teacher, factors = operands
     factors, seeds = jax.tree.map(
@@ -128,7 +139,10 @@ def run_kernel(
         types["teacher_grad"] = teacher.dtype if "teacher" in gradients else None
         is_free = logits_are_spent and student.dtype == teacher.dtype
         kernel = _kernel("distillation", "teacher" if is_free else None)
-    return kernel(options, _Inputs(Operands(student, teacher, factors), seeds), types)
+    if keeps_moments and factors.hard_weight is None:
+        types["peak"] = types["mass"] = sum_type(student)
+    moments = (forward.peak, forward.mass) if forward else ()
+    return kernel(options, _Inputs(Operands(student, teacher, factors), seeds, *moments), types)
 
 
 def factor_gradients(
@@ -166,7 +180,12 @@ def _forward(
     # while the logits are on chip.
     is_early = options.reduction != "none" and can_scale_later(wanted)
     results = run_kernel(
-        options, operands, Seeds(), terms=True, gradients=wanted if is_early else ()
+        options,
+        operands,
+        Seeds(),
+        terms=True,
+        gradients=wanted if is_early else (),
+        keeps_moments="student" in wanted and not is_early,
     )
     return reference.finish(options, operands.factors, results.terms), (operands, results)
 
@@ -186,7 +205,8 @@ def _backward(
     if jax.tree.leaves(early) and not seeds.has_aux:
         assert seeds.cotangent is not None
         return scale_gradients(early, seeds.cotangent), others
-    return run_kernel(options, operands, seeds, terms=False, gradients=wanted), others
+    late = run_kernel(options, operands, seeds, terms=False, gradients=wanted, forward=forward)
+    return late, others
 
 
 _loss = differentiable(_forward, _backward)

@@ -105,13 +105,20 @@ def row_terms(options: Options, operands: Operands) -> Terms:
     return jax.tree.map(lambda x: jnp.where(unread, 0, x), terms)
 
 
+def below_peak(
+    options: Options, logits: jax.Array, factors: Factors
+) -> tuple[jax.Array, jax.Array]:
+    """Each row's largest capped logit, and the logits less that, over the temperature."""
+    capped = _prepare(logits, factors.weights == 0, options.student_soft_cap)
+    top = jax.lax.stop_gradient(jnp.maximum(capped.max(-1), jnp.finfo(capped.dtype).min))
+    return top, _divide(capped - top[..., None], factors.temperature)
+
+
 def _against_labels(
     options: Options, logits: jax.Array, factors: Factors, unread: jax.Array
 ) -> Terms:
     assert factors.labels is not None
-    capped, classes = _prepare(logits, unread, options.student_soft_cap), logits.shape[-1]
-    top = jax.lax.stop_gradient(jnp.maximum(capped.max(-1), jnp.finfo(capped.dtype).min))
-    x = _divide(capped - top[..., None], factors.temperature)
+    (top, x), classes = below_peak(options, logits, factors), logits.shape[-1]
     exponentials = jnp.exp(x)
     total = exponentials.sum(-1)
     logsumexp = top / factors.temperature + jnp.log(total)

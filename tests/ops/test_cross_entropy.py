@@ -93,6 +93,14 @@ def test_every_option_together(shape, dtype):
     check(shape, dtype, aux=True, **every_option(rows, classes))
 
 
+@pytest.mark.parametrize("dtype", FLOAT_TYPES)
+def test_a_gradient_from_the_forwards_moments(dtype, on_a_gpu):
+    options = every_option(7, 20011) | {"reduction": "none"}
+    gradient = jax.grad(lambda x: jax_ops.cross_entropy(x, **options).sum())
+    assert "known_moments" in jax_ops.explain(gradient, jnp.zeros((7, 20011), "bfloat16"))
+    check((7, 20011), dtype, change=lambda x: x + 3, **options)
+
+
 @pytest.mark.parametrize("shape", [(20, 1), (20, 2), (50, 64), (20, 515), (8, 262144)], ids=str)
 def test_any_vocabulary(shape):
     check(shape, label_smoothing=0.25, aux=True)

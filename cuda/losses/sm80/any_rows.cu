@@ -66,14 +66,15 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<Row, kOnePa
     const typename Row::Part part(p, row_index, part_index, params.part_size,
                                   block_wide ? kLineElements : N);
     Row row(p, row_index, {p, row_index});
-    if constexpr (kHasList) row.LoadList(team);
+    if constexpr (kHasList) row.PrefetchList(p, row_index, team), row.LoadList(team);
 
-    // Where all of a lane's loads lie inside the row, `visit_pair` may take two at a time.
-    const auto for_each_vector = [&](int begin, int end, auto visit, auto... visit_pair) {
+    // With kTakesPairs, `visit` gets two vectors where all of a lane's loads lie inside the row.
+    constexpr bool kTakesPairs = kOnePass && !Row::Part::kIsPair && sizeof(S) == 4;
+    const auto for_each_vector = [&](int begin, int end, auto visit) {
       const int stride = lanes * N;
       for (int first = begin + lane * N; active && first < end; first += kLoads * stride) {
         typename Row::Logits logits[kLoads];
-        if constexpr (sizeof...(visit_pair)) {
+        if constexpr (kTakesPairs) {
           if (part.span.IsWhole(first) && first + (kLoads - 1) * stride + N <= end) {
             const auto* const source =
                 static_cast<const typename Row::Part::Second*>(p.b.logits) + part.base + first;
@@ -87,7 +88,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<Row, kOnePa
 #pragma unroll 1
             for (int load = 0; load < kLoads;
                  load += 2, logits[0] = logits[2], logits[1] = logits[3])
-              (visit_pair(first + load * stride, logits[0], logits[1]), ...);
+              visit(first + load * stride, logits[0], logits[1]);
             continue;
           }
         }
@@ -119,14 +120,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<Row, kOnePa
 
     typename Row::Moments moments;
     const auto add_moments = [&](int begin, int end) {
-      const auto add = [&](int index, const auto&... logits) {
+      for_each_vector(begin, end, [&](int index, const auto&... logits) {
         row.AddMoments(moments, {logits...}, part.first_class + index, lanes * N);
-      };
-      if constexpr (kOnePass && !Row::Part::kIsPair && sizeof(S) == 4) {
-        for_each_vector(begin, end, add, add);
-      } else {
-        for_each_vector(begin, end, add);
-      }
+      });
     };
     const auto first_pass = [&] {
       if constexpr (kHasList) {
@@ -153,13 +149,15 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<Row, kOnePa
     }
     if (exists && part_index == 0 && lane == 0)
       active ? row.StoreLoss() : row.StoreNoLoss(p, row_index);
-    if (kOnePass || !p.has_grads) continue;
-    if (!Row::kPlain) row.PrepareGradients();  // Only now are there registers to spare.
-    for_each_vector(0, part.span.end, [&](int index, const auto& logits) {
-      row.StoreGradients(part, index, logits);
-    });
-    if constexpr (kHasList) row.StoreListedGradients(part, team, active);
-    if (exists && !active) part.StoreZeros(p, lane, lanes);
+    if constexpr (!kOnePass) {
+      if (!p.has_grads) continue;
+      if (!Row::kPlain) row.PrepareGradients();  // Only now are there registers to spare.
+      for_each_vector(0, part.span.end, [&](int index, const auto& logits) {
+        row.StoreGradients(part, index, logits);
+      });
+      if constexpr (kHasList) row.StoreListedGradients(part, team, active);
+      if (exists && !active) part.StoreZeros(p, lane, lanes);
+    }
   }
 }
 

@@ -65,6 +65,8 @@ inline unsigned long long atomicAdd(unsigned long long* word, unsigned long long
   return std::exchange(*word, *word + term);
 }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }
 inline int __vimax3_s32(int a, int b, int c) { return max(a, max(b, c)); }
 
 struct alignas(16) uint4 {
