@@ -68,7 +68,8 @@ __device__ T LaneScan(T value) {
   return value;
 }
 
-// The sum of the integers of the threads before this one, and of the whole block of kWarps.
+// The sum of the integers of the threads before this one, and of the whole block of kWarps. With
+// kWarpSize for those, the block may have any number.
 template <int kWarps, typename T>
 __device__ Scan<T> BlockScan(T value) {
   __shared__ T warp_sums[kWarps];
@@ -77,10 +78,18 @@ __device__ Scan<T> BlockScan(T value) {
   if (LaneIndex() == kWarpSize - 1) warp_sums[WarpIndex()] = inclusive;
   __syncthreads();  // Every warp's sum is written.
   Scan<T> scan{inclusive - value, 0};
+  if constexpr (kWarps == kWarpSize) {
+    const T own =
+        LaneIndex() < static_cast<int>(blockDim.x) / kWarpSize ? warp_sums[LaneIndex()] : 0;
+    const T sum = LaneScan(own);
+    scan.before += __shfl_sync(kAllLanes, sum - own, WarpIndex());
+    scan.total = __shfl_sync(kAllLanes, sum, kWarpSize - 1);
+  } else {
 #pragma unroll
-  for (int warp = 0; warp < kWarps; ++warp) {
-    if (warp < WarpIndex()) scan.before += warp_sums[warp];
-    scan.total += warp_sums[warp];
+    for (int warp = 0; warp < kWarps; ++warp) {
+      if (warp < WarpIndex()) scan.before += warp_sums[warp];
+      scan.total += warp_sums[warp];
+    }
   }
   return scan;
 }

@@ -42,18 +42,14 @@ struct alignas(16) TileStart {
 
 inline constexpr int kEnsembleTileBytes = 16384, kEnsembleGroupModels = 4096;
 
-// The tiles in which a model begins and ends, and its sum in the last.
-struct alignas(16) ModelSpan {
-  int32_t first_tile, last_tile;
-  double tail;
-};
-
-inline constexpr int kMaxFewModels = 4096;
+// Both fit in a block's shared memory, on any GPU.
+constexpr int MostFewModels(int sum_bytes) { return 16384 / sum_bytes; }
+constexpr int MostSliceLogits(int sum_bytes) { return 49152 / sum_bytes; }
 
 // See sm80/any_order_sums.cu.
 inline constexpr int kLongSegment = 512, kLargestChunk = 32768, kChunkSums = 273, kMostTerms = 1024;
 // See sm80/any_order_gradient.cu.
-inline constexpr int kEdgeTileSize = 2048, kTileLists = 64, kEdgeBytes = 16;
+inline constexpr int kEdgeTileSize = 2048, kTileLists = 128, kEdgeBytes = 16;
 
 constexpr int CountShareDigits(int share_bytes) { return share_bytes == 4 ? 11 : 68; }
 
@@ -68,7 +64,7 @@ struct AnyOrderWorkspace {
   void* chunk_sums;   // [batch, kChunkSums * largest chunks]
   void* terms;        // [batch, up to kMostTerms]
   // For the gradient.
-  void* edges;         // [batch, models, 2]
+  void* edges;         // [batch, 2, models]
   uint32_t* heads;     // [batch, edge tiles, kTileLists]
   int64_t* trees;      // [batch, digits, edge tiles]
   DigitRange* ranges;  // [batch]
@@ -78,13 +74,13 @@ struct AnyOrderWorkspace {
 struct StreamEnsembleArgs : Segments {
   Shared weights;  // [batch, models]: the gradient is that of the means' weighted sum.
   int64_t tiles;
-  int groups;
+  int groups, slices;
   // Workspace.
   int64_t* group_lengths;  // [batch, groups]
   TileStart* tile_starts;  // [batch, tiles]; the last only marks the end of the segments.
   // [batch, tiles]: the tile's share of a model that began before it, or else of the total.
   void* tile_heads;
-  ModelSpan* model_spans;  // [batch, models], for few models; or null.
+  void* slice_sums;  // [batch, models, slices], for few models; or null.
   // [batch], for many models with offsets: whether the segments that are not empty lie in order
   // inside the logits, with no overlap.
   int32_t* in_order;
@@ -103,7 +99,8 @@ cudaError_t LaunchSmallEnsemble(const SmallEnsembleArgs& args, const Queue& queu
 // Its two kernels.
 cudaError_t LaunchTinyEnsembles(const SmallEnsembleArgs& args, const Queue& queue);
 cudaError_t LaunchEnsembleTeams(const SmallEnsembleArgs& args, const Queue& queue);
-// Whether each tile of logits can afford to look at every model.
+int64_t CountEnsembleSlices(const Segments& args);
+// Whether each slice of logits can afford to look at every model.
 bool HasFewModels(const Segments& args);
 cudaError_t LaunchStreamEnsemble(const StreamEnsembleArgs& args, const Queue& queue);
 // Its two kernels.

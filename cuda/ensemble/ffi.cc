@@ -1,5 +1,5 @@
-// Axes: l logits, m models, t tiles, g groups of models, w the four int32 words of an entry. The
-// others are of AnyOrderWorkspace.
+// Axes: l logits, m models, t tiles, g groups of models, w the four int32 words of an entry, p
+// those of a model's sums over the slices. The others are of AnyOrderWorkspace.
 
 #include "ensemble/api.h"
 #include "ffi/call.h"
@@ -46,6 +46,20 @@ AnyOrderWorkspace TakeAnyOrderWorkspace(Call& call, const Segments& args, bool w
   return taken;
 }
 
+// What the plan chose stands wherever it fits: the other kernels may have been given no workspace.
+void TakeSliceWorkspace(Call& call, StreamEnsembleArgs& args) {
+  const DType sum_type = SumType(args.type);
+  const int64_t slices = CountEnsembleSlices(args), words = SizeOf(sum_type) / 4;
+  void* const sums =
+      call.Workspace("model_spans", "mp", DType::kInt32, HasFewModels(args) || !call.is_plan(),
+                     {UpTo({'p', slices * words})});
+  args.slices = std::min(slices, call.SmallExtent('p') / words);
+  const bool fits = args.slices > 0 && args.models <= MostFewModels(SizeOf(sum_type)) &&
+                    CeilDiv(args.length, args.slices) <= MostSliceLogits(SizeOf(sum_type)) &&
+                    args.batch <= INT_MAX / args.models;
+  args.slice_sums = fits ? sums : nullptr;
+}
+
 }  // namespace
 
 Status EnsembleSmall(Call& call) {
@@ -80,10 +94,9 @@ Status EnsembleStream(Call& call) {
   args.tile_starts = static_cast<TileStart*>(
       call.Workspace("tile_starts", "tw", DType::kInt32, true, {tiles, words}));
   args.tile_heads = call.Workspace("tile_heads", "t", SumType(args.type), true, {tiles});
-  args.model_spans = static_cast<ModelSpan*>(
-      call.Workspace("model_spans", "mw", DType::kInt32, HasFewModels(args), {words}));
+  TakeSliceWorkspace(call, args);
   // Symbolic sizes are planned as small ones, but can come to be any.
-  const bool has_many = !args.model_spans || (call.is_plan() && call.Flag("symbolic", false));
+  const bool has_many = !args.slice_sums || (call.is_plan() && call.Flag("symbolic", false));
   const bool checks_order = args.offsets.data && has_many;
   args.in_order =
       static_cast<int32_t*>(call.Workspace("in_order", "", DType::kInt32, checks_order));

@@ -13,12 +13,16 @@ int CountEnsembleGroups(const Segments& args) {
   return std::min(CeilDiv(args.models, kEnsembleGroupModels), 1024);
 }
 
+int64_t CountEnsembleSlices(const Segments& args) {
+  // One wave of blocks, if that leaves each more logits than models.
+  const int64_t useful = CeilDiv(args.length, std::max<int64_t>(2048, 2 * int64_t{args.models}));
+  return std::max(CeilDiv(args.length, MostSliceLogits(SizeOf(SumType(args.type)))),
+                  std::min(128 / std::max<int64_t>(args.batch, 1), useful));
+}
+
 bool HasFewModels(const Segments& args) {
-  const int64_t tiles = CountEnsembleTiles(args);
-  if (args.models > kMaxFewModels) return false;
-  // Without offsets, all that it saves is a launch.
-  if (!args.offsets.data) return args.batch * tiles <= 1024;
-  return args.models <= 512 || tiles <= 1024;
+  return args.models <= MostFewModels(SizeOf(SumType(args.type))) &&
+         args.batch * CountEnsembleSlices(args) <= 384;
 }
 
 cudaError_t LaunchSmallEnsemble(const SmallEnsembleArgs& args, const Queue& queue) {
@@ -30,7 +34,7 @@ cudaError_t LaunchSmallEnsemble(const SmallEnsembleArgs& args, const Queue& queu
 
 cudaError_t LaunchStreamEnsemble(const StreamEnsembleArgs& args, const Queue& queue) {
   if (args.batch * (args.tiles - 1) > INT_MAX) return cudaErrorInvalidConfiguration;
-  return (args.model_spans ? LaunchFewModels : LaunchManyModels)(args, queue);
+  return (args.slice_sums ? LaunchFewModels : LaunchManyModels)(args, queue);
 }
 
 }  // namespace jax_ops

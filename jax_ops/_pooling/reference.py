@@ -61,7 +61,8 @@ def _suits_tiles(options: Options, channels: int) -> bool:
 
 def _suits_one_window(options: Options) -> bool:
     return math.prod(options.kernel) <= _MOST_SMALL_WINDOW and all(
-        axis.kernel <= axis.stride and not _is_mostly_padding(axis) for axis in options.axes
+        axis.kernel <= axis.stride and axis.dilation == 1 and not _is_mostly_padding(axis)
+        for axis in options.axes
     )
 
 

@@ -137,6 +137,11 @@ CASES = {
     "distillation-long": (jax_ops.distillation_loss, [(300, 9001)] * 2, "Cluster"),
     "distillation-short": (bind(jax_ops.distillation_loss, beta=0.5), [(300, 77)] * 2, "AnyRows"),
     "cross_entropy-long": (cross_entropy, [(300, 9001)], "Cluster"),
+    "cross_entropy-by-row": (
+        bind(jax_ops.cross_entropy, labels=np.arange(300) % 70 - 1, reduction="none"),
+        [(300, 9001)],
+        "KnownMoments",
+    ),
     "cross_entropy-short": (cross_entropy, [(300, 77)], "AnyRows"),
     "linear_cross_entropy": (scored, [(300, 72), (1001, 72)], "MergeParts"),
     "top-k-long": (top_k, [(300, 9001)], "Cluster"),
@@ -174,7 +179,9 @@ CASES = {
     "ensemble-tiny": ensemble([5, 0, 100, 31], "Tiny"),
     "ensemble-block": ensemble([5000, *range(100), 3100], "Small"),
     "ensemble-streamed": ensemble([30000, *range(300), *[1] * 4000, 9000], "Tiles"),
+    "ensemble-short": ensemble([3000, *[0, 1, 5, 2] * 3000, 70, *[1] * 9000], "ShortTiles"),
     "ensemble-few": ensemble([30000, *range(300), 9000], "FewModels", gap=3),
+    "ensemble-short-gaps": ensemble([*[0, 1, 5, 2] * 3000, 70, 1], "ShortTiles", gap=1),
     "ensemble-gaps": ensemble([30000, *[0, 1, 5] * 2000, 9000], "Tiles", gap=3),
     "ensemble-reversed": ensemble([40000, *[0, 1, 5] * 2000, 9000], "Link", gap=3, order=-1),
 }

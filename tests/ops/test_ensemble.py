@@ -127,6 +127,7 @@ LENGTHS = {
     "few-long": (70001, [9000, 0, 4096, 50000, 1, 6000]),
     "many-short": (30000, RNG().integers(-2, 20, 3000)),
     "single-logits": (9000, [1] * 9000),
+    "long-among-single": (20000, np.where(np.arange(12000) % 2500 == 7, 1500, 1)),
     "skewed": (60000, (8000 / np.arange(1, 601)).astype(int)),
     "on-tile-edges": (32768, [4096, 8192, 0, 0, 4096, 16384]),
     "mostly-empty": (9000, np.where(np.arange(5000) % 700 == 3, 1000, 0)),
@@ -238,6 +239,7 @@ def with_gaps(lengths, longest):
         ("few-long", 5, {"learned": False, "cotangent": 1.0}),
         ("many-short", 3, {"cotangent": -0.7, "traced": True}),
         ("single-logits", 1, {"learned": False, "batch": (3,)}),
+        ("long-among-single", 2, {"dtype": "bfloat16", "cotangent": -0.7}),
         ("skewed", 0, {"dtype": "float64", "normalize": True}),
         ("on-tile-edges", 0, {"weighted": False, "dtype": "float16"}),
         ("mostly-empty", 5000, {"cotangent": 1.0}),
@@ -290,6 +292,13 @@ def test_shuffled_offsets(pattern, options):
     size, lengths, offsets = with_gaps(np.asarray(LENGTHS[pattern][1]), 2)
     order = RNG().permutation(len(lengths))
     check(size | 1, lengths[order], offsets[order], **options, empties=MANY)
+
+
+@pytest.mark.parametrize(("size", "models"), [(9000, 1000), (30000, 3000)])
+def test_few_short_segments_that_overlap(size, models):
+    """Each warp's logits lie in many models, and each lane's in only some of those."""
+    lengths = RNG().integers(0, 40, models)
+    check(size, lengths, np.arange(models) * (size - 40) // models, batch=(2,))
 
 
 def test_many_long_segments_that_overlap():

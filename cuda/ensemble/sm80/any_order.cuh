@@ -55,8 +55,9 @@ struct AnyOrderParams : Params {
   }
 };
 
-// The first leaves the terms of the total to LaunchTotal, and sets `p.element_blocks` for it.
+// Leaves the terms of the total to LaunchTotal, and sets `p.element_blocks` for it.
 cudaError_t LaunchAnyOrderSums(Params& p, const Queue& queue);
+// The lists must have been cleared.
 cudaError_t LaunchAnyOrderGradient(const Params& p, const Queue& queue);
 
 }  // namespace jax_ops::ensemble

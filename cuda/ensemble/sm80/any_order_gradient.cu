@@ -8,62 +8,22 @@
 
 #include "common/dispatch.cuh"
 #include "ensemble/sm80/any_order.cuh"
-#include "ensemble/sm80/digits.cuh"
+#include "ensemble/sm80/edge_lists.cuh"
 
 namespace jax_ops::ensemble {
 namespace {
 
 constexpr int kOwnLogits = kEdgeTileSize / kThreads;
 
-template <typename S>
-struct alignas(kEdgeBytes) Edge {
-  uint32_t next;  // As a list's head is: 1 more than an edge's index, or 0.
-  int16_t place, sign;
-  S share;
-};
-
-// One batch element's workspace.
-template <typename S>
-struct Lists {
-  int tiles;
-  Edge<S>* edges;
-  uint32_t* heads;
-  int64_t* trees;  // One for each digit.
-  DigitRange& range;
-
-  __device__ explicit Lists(const AnyOrderParams& p)
-      : tiles(p.CountEdgeTiles()),
-        edges(static_cast<Edge<S>*>(p.any_order.edges) + int64_t{2} * p.element() * p.models),
-        heads(p.any_order.heads + int64_t{p.element()} * tiles * kTileLists),
-        trees(p.any_order.trees + int64_t{p.element()} * tiles * Digits<S>::kCount),
-        range(p.any_order.ranges[p.element()]) {}
-
-  // Node n, from 1 on, holds the edges of the `n & -n` tiles before tile n.
-  __device__ int64_t& Node(int digit, int n) const { return trees[int64_t{digit} * tiles + n - 1]; }
-};
-
 __device__ void AtomicAdd(int64_t& sum, int64_t term) {
   if (term) atomicAdd(reinterpret_cast<unsigned long long*>(&sum), term);
-}
-
-template <typename S>
-__global__ void __launch_bounds__(kThreads) ClearKernel(const __grid_constant__ AnyOrderParams p) {
-  if (!p.HasWork<S>()) return;
-  const Lists<S> lists(p);
-  const auto clear = [&](auto* words, int per_tile) {
-    for (int64_t i = p.block() * kThreads + threadIdx.x; i < int64_t{lists.tiles} * per_tile;
-         i += p.element_blocks * kThreads)
-      words[i] = 0;
-  };
-  clear(lists.heads, kTileLists), clear(lists.trees, Digits<S>::kCount);
-  if (p.block() == 0 && threadIdx.x == 0) lists.range = {Digits<S>::kCount, -1};
 }
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads) LinkKernel(const __grid_constant__ AnyOrderParams p) {
   using S = Sum<T>;
   if (!p.HasWork<T>()) return;
-  const Lists<S> lists(p);
+  const Lists<S> lists(p, p.element());
   const int element = p.element();
   int least = Digits<S>::kCount, most = -1;
   for (int model = p.block() * kThreads + threadIdx.x; model < p.models;
@@ -72,22 +32,20 @@ __global__ void __launch_bounds__(kThreads) LinkKernel(const __grid_constant__ A
     const Segment segment = p.Place<T>(p.OffsetOf(element, model), p.LengthOf(element, model));
     if (segment.length == 0 || weight == 0) continue;
     const S share = weight / segment.length;
-    int nodes[2];
-#pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      const uint64_t position = segment.begin + side * segment.length;
-      const uint32_t index = 2u * model + side;
-      const int64_t tile = position / kEdgeTileSize;
-      lists.edges[index] = {
-          atomicExch(lists.heads + tile * kTileLists + model % kTileLists, index + 1),
-          static_cast<int16_t>(position % kEdgeTileSize), static_cast<int16_t>(1 - 2 * side),
-          share};
-      nodes[side] = tile + 1;
-    }
+    const uint64_t begin = segment.begin, end = begin + segment.length;
+    const int first = begin / kEdgeTileSize, last = end / kEdgeTileSize;
+    const auto link = [&](int side, int tile, int16_t joins, int16_t leaves) {
+      const uint32_t index = side * static_cast<uint32_t>(p.models) + model;
+      uint32_t* const head = lists.heads + int64_t{tile} * kTileLists + model % kTileLists;
+      lists.edges[index] = {atomicExch(head, index + 1), joins, leaves, share};
+    };
+    const int16_t leaves = end % kEdgeTileSize;
+    link(0, first, begin % kEdgeTileSize, first == last ? leaves : -1);
+    if (first != last) link(1, last, -1, leaves);
     const Digits<S> digits(share);
     least = min(least, digits.least()), most = max(most, digits.most());
     // From where the two paths up the tree meet, they would cancel.
-    for (auto [from, to] = nodes; from != to && min(from, to) < lists.tiles;) {
+    for (int from = first + 1, to = last + 1; from != to && min(from, to) < lists.tiles;) {
       const int node = min(from, to), sign = from < to ? 1 : -1;
       for (int digit = digits.least(); digit <= digits.most(); ++digit)
         AtomicAdd(lists.Node(digit, node), sign * digits[digit]);
@@ -109,8 +67,11 @@ __device__ void AddDigit(const Lists<S>& lists, int tile, uint32_t head, int dig
   __syncthreads();  // The steps are cleared.
   for (uint32_t next = head; next;) {
     const Edge<S> edge = lists.edges[next - 1];
-    AtomicAdd(steps[edge.place % kOwnLogits][edge.place / kOwnLogits],
-              edge.sign * Digits<S>(edge.share)[digit]);
+    const int64_t term = Digits<S>(edge.share)[digit];
+    const auto step_at = [&](int place, int64_t step) {
+      if (place >= 0) AtomicAdd(steps[place % kOwnLogits][place / kOwnLogits], step);
+    };
+    step_at(edge.joins, term), step_at(edge.leaves, -term);
     next = edge.next;
   }
   if (const int bit = LaneIndex(); WarpIndex() == kThreads / kWarpSize - 1) {
@@ -134,7 +95,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 4)
     ScanKernel(const __grid_constant__ AnyOrderParams p) {
   using S = Sum<T>;
   if (!p.HasWork<T>()) return;
-  const Lists<S> lists(p);
+  const Lists<S> lists(p, p.element());
   const DigitRange range = lists.range;
   const S cotangent = p.cotangent.At<S>(p.element());
   for (int tile = p.block(); tile < lists.tiles; tile += p.element_blocks) {
@@ -162,12 +123,11 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 4)
 cudaError_t LaunchAnyOrderGradient(const Params& given, const Queue& queue) {
   AnyOrderParams p{given};
   return DispatchFloat(p.type, [&]<typename T>() {
-    const int64_t tiles = p.CountEdgeTiles();
-    cudaError_t error = p.LaunchWave("sm80/clear_lists", ClearKernel<Sum<T>>,
-                                     std::min<int64_t>(CeilDiv(tiles, 16), 256), queue);
-    if (!error)
-      error = p.LaunchWave("sm80/link_edges", LinkKernel<T>, CeilDiv(p.models, kThreads), queue);
-    return error ? error : p.LaunchWave("sm80/any_order_gradient", ScanKernel<T>, tiles, queue);
+    const cudaError_t error =
+        p.LaunchWave("sm80/link_edges", LinkKernel<T>, CeilDiv(p.models, kThreads), queue);
+    return error
+               ? error
+               : p.LaunchWave("sm80/any_order_gradient", ScanKernel<T>, p.CountEdgeTiles(), queue);
   });
 }
 

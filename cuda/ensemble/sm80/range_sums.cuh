@@ -50,12 +50,6 @@ struct RangeSums {
     return sum;
   }
 
-  // The whole warp calls this.
-  __device__ S OfAll() const {
-    static_assert(kVectors / 32 == kWarpSize);
-    return LaneSum(warps[LaneIndex()]);
-  }
-
  private:
   template <int kCount>
   __device__ static S Total(const S (&values)[kCount]) {

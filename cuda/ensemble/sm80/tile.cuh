@@ -71,9 +71,15 @@ struct Tile {
   // Multiplies one vector's scales by its slopes, and stores what lies in `part`.
   __device__ void StoreGradient(const Params& p, const Span<N>& part, int load,
                                 S (&scales)[N]) const {
+    // Or the compiler unpacks every logit ahead of the caller's loop, in twice the registers.
+    Vector<T> x = logits[load];
+    if constexpr (Vector<T>::kPaired) {
+#pragma unroll
+      for (uint32_t& word : x.words) word = ptx::Opaque(word);
+    }
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      if (scales[i] != 0) scales[i] *= Sigmoid<S>(logits[load][i]).slope;
+      if (scales[i] != 0) scales[i] *= Sigmoid<S>(x[i]).slope;
     }
     part.Store(static_cast<T*>(p.logits_grad) + base, IndexOf(load), scales);
   }

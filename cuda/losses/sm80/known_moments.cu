@@ -7,7 +7,7 @@
 namespace jax_ops::losses {
 namespace {
 
-constexpr int kLoads = 8;
+constexpr int kLoads = 4;
 
 struct Params {
   Problem problem;
@@ -16,7 +16,7 @@ struct Params {
 };
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 3)
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 4)
     KnownMomentsKernel(const __grid_constant__ Params params) {
   using Row = LabelRow<T>;
   using S = Sum<T>;
