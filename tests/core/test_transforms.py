@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import assert_same_bits, lowered_for_a_gpu
+from harness import HAS_GPU, assert_same_bits, lowered_for_a_gpu
 from jax.experimental.compilation_cache import compilation_cache
 from operator_table import (
     OPERATORS,
@@ -48,6 +48,7 @@ def test_eager_calls(operator, implementation):
     )
 
 
+@for_operators(*OPERATORS) if HAS_GPU else each_rule
 def test_nested_vmap_is_one_launch(operator):
     """The outer map takes axis 1 of the first operand, and the inner axis 0 of the last."""
     count = len(operator.shapes)
