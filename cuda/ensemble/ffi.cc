@@ -50,6 +50,7 @@ AnyOrderWorkspace TakeAnyOrderWorkspace(Call& call, const Segments& args, bool w
 void TakeSliceWorkspace(Call& call, StreamEnsembleArgs& args) {
   const DType sum_type = SumType(args.type);
   const int64_t slices = CountEnsembleSlices(args), words = SizeOf(sum_type) / 4;
+  // Saved programs know the buffer by this name, and as int32.
   void* const sums =
       call.Workspace("model_spans", "mp", DType::kInt32, HasFewModels(args) || !call.is_plan(),
                      {UpTo({'p', slices * words})});
