@@ -99,15 +99,7 @@ __global__ void __launch_bounds__(kJoinThreads) JoinSlicesKernel(const __grid_co
   const auto [element, index] = p.by_results.DivMod(result);
   const int length = p.means ? Model<S>(p, element, index).length : 1;
   const S* const parts = static_cast<const S*>(p.slice_sums) + int64_t{result} * p.slices;
-  S sum = 0;
-#pragma unroll 1
-  for (int i = lane; i < p.slices; i += 4 * lanes) {
-    const auto at = [&](int step) {
-      return i + step * lanes < p.slices ? parts[i + step * lanes] : 0;
-    };
-    sum += (parts[i] + at(1)) + (at(2) + at(3));
-  }
-  sum = LaneSum(sum, lanes);
+  const S sum = LaneSum(AddStrided(S{0}, parts, lane, p.slices, lanes), lanes);
   if (lane == 0 && own <= last)
     static_cast<S*>(p.means ? p.means : p.total)[result] = sum / max(length, 1);
 }

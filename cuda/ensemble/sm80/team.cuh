@@ -32,6 +32,19 @@ __device__ inline unsigned TransposeBits(unsigned row) {
   return row;
 }
 
+// Adds every `stride`-th value from `begin` on, with four loads in flight.
+template <typename S>
+__device__ S AddStrided(S sum, const S* values, int begin, int end, int stride) {
+#pragma unroll 1
+  for (int i = begin; i < end; i += 4 * stride) {
+    const auto at = [&](int step) {
+      return i + step * stride < end ? values[i + step * stride] : 0;
+    };
+    sum += (values[i] + at(1)) + (at(2) + at(3));
+  }
+  return sum;
+}
+
 struct TeamLayout {
   int padded;  // The most logits, rounded up to what a warp or a smaller team takes at once.
   int models, bytes;
@@ -117,13 +130,7 @@ class Team {
       sum += ends, begin = inner_begin >> shift, end = inner_end >> shift;
       level += layout_.padded >> 3 * height;
     }
-#pragma unroll 1
-    for (int i = begin + lane; i < end; i += 4 * lanes) {
-      const auto at = [&](int step) {
-        return i + step * lanes < end ? level[i + step * lanes] : 0;
-      };
-      sum += (level[i] + at(1)) + (at(2) + at(3));
-    }
+    sum = AddStrided(sum, level, begin + lane, end, lanes);
 #pragma unroll
     for (int other = 1; other < kMostModelLanes; other *= 2) {
       const S part = __shfl_xor_sync(kAllLanes, sum, other);
