@@ -1,11 +1,14 @@
 #pragma once
 
+#include <string>
+
 #include "common/queue.h"
 
 namespace jax_ops {
 
 inline constexpr int kMaxHeadBytes = 1024;
 inline constexpr int kMaxUsualHeadSize = 256;  // Larger heads have only the general kernels.
+inline constexpr int kMaxDecodeHeadBytes = 512;
 inline constexpr int64_t kUnboundedWindow = int64_t{1} << 40;
 
 // A [batch, tokens, kv_heads, group, width] array whose tokens may be further apart than their
@@ -106,11 +109,11 @@ struct AttentionArgs {
   // Last: a lone word here puts Problem's first divisor where one load takes its two constants.
   QueryPass query_pass = QueryPass::kWhole;
 
-  // From a Call (ffi/call.h), which has seen the queries.
+  // From a Call (ffi/call.h), which has seen the queries. `sequences` is their axis, if it has one.
   template <typename Call>
-  void ReadOptions(Call& call) {
+  void ReadOptions(Call& call, const std::string& sequences = "") {
     const auto floats = [&](const char* name, const char* axes) {
-      return static_cast<const float*>(call.OptionalInput(name, axes, DType::kFloat32));
+      return static_cast<const float*>(call.OptionalInput(name, sequences + axes, DType::kFloat32));
     };
     left = call.Integer("left", 0, kUnboundedWindow);
     right = call.Integer("right", 0, kUnboundedWindow);
@@ -140,6 +143,30 @@ struct AttentionArgs {
   int summed_tiles_per_head() const { return CeilDiv(queries, summed_tile_rows() / group); }
 };
 
+// The keys and values of `key` and `value` are then a pool of pages, which sequences share.
+struct PageTable {
+  const int32_t* entries;  // [batch, columns], or null for contiguous keys.
+  const int32_t* lengths;  // [batch]. The queries are a sequence's last positions.
+  int columns, pages, page_size;
+  bool is_float8;
+  int64_t key_repeat = 1, value_repeat = 1;  // How many sequences have the same pool.
+  Shared key_scale, value_scale;             // [batch, kv_heads] float32, or absent.
+};
+
+// The forward of few queries against a long cache.
+struct DecodeArgs : AttentionArgs {
+  PageTable table;
+  int32_t* key_spans;  // Workspace, [batch, 2]: the first key that is not padding, and the end.
+  // With two teams or more, they divide all the keys evenly. The workspace then holds the results
+  // of the pieces where a team starts and ends: [kv_heads, teams, 2, DecodeWorkspace::piece_words].
+  int teams;
+  float* pieces;
+};
+
+struct DecodeWorkspace {
+  int teams, piece_words;
+};
+
 // What the fastest kernels need. Given less, the launchers choose others.
 struct AttentionWorkspace {
   int splits;
@@ -149,6 +176,9 @@ struct AttentionWorkspace {
 AttentionWorkspace PlanAttentionWorkspace(const AttentionArgs& args, const Device& device);
 // Null where the kernels are faster.
 const char* WhyXlaIsFaster(const AttentionArgs& args, const Device& device);
+bool SuitsDecode(const AttentionArgs& args, const Device& device);
+DecodeWorkspace PlanDecodeWorkspace(const DecodeArgs& args, const Device& device);
+cudaError_t LaunchDecode(const DecodeArgs& args, const Queue& queue);
 cudaError_t LaunchAttentionForward(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchAttentionBackward(const AttentionArgs& args, const Queue& queue);
 

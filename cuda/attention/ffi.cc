@@ -1,7 +1,8 @@
 // Axes: t queries, s keys, k key heads, g query heads per key head, h and v head sizes,
 // x the three parts of a packed array, p splits, b blocks of ids, w the two words of their bounds,
 // r tiles of rows, e the words of their sums, d the two words of a denominator, q the three of a
-// Reach, m and n the queries and keys of a mask, i and j those of a bias, y and z their blocks.
+// Reach, m and n the queries and keys of a mask, i and j those of a bias, y and z their blocks,
+// c the pieces of a decode, f their words. Paged: b sequences, a pages, s their size, l columns.
 
 #include <climits>
 
@@ -139,9 +140,10 @@ void ReadDenominators(Call& call, AttentionArgs& args, auto read) {
   args.only_large_denominators = large;
 }
 
-void TakeWorkspace(Call& call, AttentionArgs& args) {
-  const AttentionWorkspace wanted =
-      call.is_valid() ? PlanAttentionWorkspace(args, call.device()) : AttentionWorkspace{1};
+void TakeWorkspace(Call& call, AttentionArgs& args, bool decodes = false) {
+  const AttentionWorkspace wanted = call.is_valid() && !decodes
+                                        ? PlanAttentionWorkspace(args, call.device())
+                                        : AttentionWorkspace{1};
   args.id_bounds =
       static_cast<IdBounds*>(call.Workspace("id_bounds", "bw", DType::kInt32, wanted.has_id_bounds,
                                             {{'b', 0, "ts", kIdBlockTokens}, {'w', 2}}));
@@ -167,6 +169,37 @@ void TakeWorkspace(Call& call, AttentionArgs& args) {
     args.splits = std::min(wanted.splits, call.SmallExtent('p'));
 }
 
+// Returns whether the call can decode: a program that was saved without the workspace may have
+// brought that of the splits instead.
+bool TakeDecodeWorkspace(Call& call, DecodeArgs& args, bool suits) {
+  const DecodeWorkspace wanted =
+      suits ? PlanDecodeWorkspace(args, call.device()) : DecodeWorkspace{1, 1};
+  args.pieces = static_cast<float*>(
+      call.Workspace("pieces", "kcf", DType::kFloat32, wanted.teams > 1,
+                     {UpTo({'c', CeilDiv(2 * wanted.teams, std::max<int64_t>(call.batch(), 1))}),
+                      {'f', wanted.piece_words}}));
+  args.teams =
+      args.pieces ? std::min<int64_t>(wanted.teams, call.batch() * call.extent('c') / 2) : 1;
+  args.key_spans = static_cast<int32_t*>(
+      call.Workspace("key_spans", "w", DType::kInt32, args.pieces && args.key_ids, {{'w', 2}}));
+  return suits && (args.pieces || wanted.teams == 1);
+}
+
+HeadArray ReadPages(Call& call, const DecodeArgs& args, const char* name, char width,
+                    int64_t& repeat) {
+  const bool is_float8 = args.table.is_float8;
+  const Shared pool =
+      call.SharedInput(name, std::string("ask") + width, is_float8 ? DType::kFloat8 : args.type);
+  repeat = pool.repeat * call.extent('b');
+  call.Require(call.extent(width) * SizeOf(args.type) <= kMaxDecodeHeadBytes,
+               "the kernel takes paged heads up to 256 in 16 bits, and 128 in float32");
+  HeadArray array = Describe(call, args, pool.data, 's', 1, width);
+  if (is_float8) array.sequence_bytes /= 2, array.token_bytes /= 2, array.row_bytes /= 2;
+  call.Require(array.row_bytes % 16 == 0, "a head must be a multiple of 16 bytes wide");
+  array.sequence_bytes *= call.extent('a');
+  return array;
+}
+
 }  // namespace
 
 Status AttentionForward(Call& call) {
@@ -176,8 +209,50 @@ Status AttentionForward(Call& call) {
   args.lse = static_cast<float*>(call.OptionalOutput("lse", "ktg", DType::kFloat32));
   ReadDenominators(call, args, &Call::OptionalOutput);
   call.Require(args.lse || !args.denominators, "denominators need lse");
-  TakeWorkspace(call, args);
-  return call.Launch(LaunchAttentionForward, args);
+  DecodeArgs decode{args};
+  const bool decodes =
+      TakeDecodeWorkspace(call, decode, call.is_valid() && SuitsDecode(args, call.device()));
+  TakeWorkspace(call, args, decodes);
+  return decodes ? call.Launch(LaunchDecode, decode) : call.Launch(LaunchAttentionForward, args);
+}
+
+Status PagedAttention(Call& call) {
+  DecodeArgs args{};
+  PageTable& table = args.table;
+  args.type = call.FloatTypeOf("query");
+  table.is_float8 = call.TypeOf("key_pages") == DType::kFloat8;
+  call.Require(args.type != DType::kFloat64, "the attention kernels do not take float64");
+  call.Require(table.is_float8 ? SizeOf(args.type) == 2 : call.TypeOf("key_pages") == args.type,
+               "the pages must have the type of query, or be float8 beside a 16-bit one");
+  const void* const query = call.Input("query", "btkgh", args.type);
+  args.queries = call.SmallExtent('t');
+  args.kv_heads = call.SmallExtent('k'), args.group = call.SmallExtent('g');
+  args.query = Describe(call, args, query, 't', args.group, 'h');
+  args.key = ReadPages(call, args, "key_pages", 'h', table.key_repeat);
+  args.value = ReadPages(call, args, "value_pages", 'v', table.value_repeat);
+  call.Require(args.key.data && args.value.data, "key_pages and value_pages are both needed");
+  table.entries = static_cast<const int32_t*>(call.Input("page_table", "bl", DType::kInt32));
+  table.lengths = static_cast<const int32_t*>(call.Input("lengths", "b", DType::kInt32));
+  table.columns = call.SmallExtent('l');
+  table.pages = call.SmallExtent('a'), table.page_size = call.SmallExtent('s');
+  for (auto [name, scale] :
+       {std::pair{"key_scale", &table.key_scale}, {"value_scale", &table.value_scale}}) {
+    *scale = call.SharedInput(name, "k", DType::kFloat32);
+    scale->repeat *= call.extent('b');
+  }
+  const int64_t sequences = call.batch() * call.extent('b');
+  const int64_t rows = int64_t{args.queries} * args.group;
+  call.Require(int64_t{std::max(table.columns, table.pages)} * table.page_size < (1 << 30),
+               "the pool and the page table must each hold fewer than 2^30 positions");
+  call.Require(rows < (1 << 30) && 1.0 * sequences * CeilDiv(rows, 16) <= INT_MAX,
+               "the batch has too many rows");
+  args.batch = sequences, args.keys = int64_t{table.columns} * table.page_size;
+  args.ReadOptions(call, "b");
+  args.out = Describe(call, args, call.Output("out", "btkgv", args.type), 't', args.group, 'v');
+  call.Require(AreAligned(16, args.out.data), "out must be aligned to 16 bytes");
+  args.lse = static_cast<float*>(call.OptionalOutput("lse", "bktg", DType::kFloat32));
+  TakeDecodeWorkspace(call, args, call.is_valid());
+  return call.Launch(LaunchDecode, args);
 }
 
 Status AttentionBackward(Call& call) {

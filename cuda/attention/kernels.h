@@ -10,6 +10,8 @@
 namespace jax_ops::attention {
 
 cudaError_t LaunchForward(const AttentionArgs& args, const Queue& queue);
+cudaError_t LaunchKeySpans(const DecodeArgs& args, const Queue& queue);
+cudaError_t LaunchDecodePieces(const DecodeArgs& args, const Queue& queue);
 cudaError_t LaunchQueryGrad(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchKeyValueGrad(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchBiasGrad(const AttentionArgs& args, const Queue& queue);

@@ -1,6 +1,7 @@
 // Chooses attention's kernels, and their workspace.
 
 #include "attention/kernels.h"
+#include "attention/sm80/decode_tiling.h"
 
 namespace jax_ops {
 namespace {
@@ -10,6 +11,7 @@ using namespace attention;
 constexpr int kLeastSkippingWindow = 256;
 // Below this the float32 sums' traffic outweighs the two products saved.
 constexpr int kLeastOnePassWindow = 1024;
+constexpr int kMostDecodeQueries = 16, kLeastDecodeKeys = 128;
 
 bool RunsOnHopper(const AttentionArgs& args, const Device& device) {
   // A tile of rows must hold a whole token, and tiles are counted in 32 bits.
@@ -93,6 +95,29 @@ const char* WhyXlaIsFaster(const AttentionArgs& args, const Device& device) {
   // Their sums do not fit in a warp's registers, so up to four blocks repeat each score.
   return args.head_size() > kMaxUsualHeadSize ? "XLA does fewer products on heads over 256"
                                               : nullptr;
+}
+
+bool SuitsDecode(const AttentionArgs& args, const Device& device) {
+  if (args.queries > kMostDecodeQueries || args.keys < kLeastDecodeKeys || args.IsGeneral() ||
+      args.head_size() * SizeOf(args.type) > kMaxDecodeHeadBytes)
+    return false;
+  // One sequence's window is already cut evenly by the splits, whose merge is quicker.
+  if (args.batch == 1 && !args.key_ids) return false;
+  // Its float32 scores are exact, and a backward pass would not get the same ones in TF32.
+  if (SizeOf(args.type) == 4 && !args.full_precision && args.denominators) return false;
+  // Many rows are bound by their products, which Hopper's kernel does faster if they fill the GPU.
+  return !RunsOnHopper(args, device) ||
+         2 * int64_t{args.batch} * args.kv_heads <= device.multiprocessors;
+}
+
+DecodeWorkspace PlanDecodeWorkspace(const DecodeArgs& args, const Device& device) {
+  const DecodeTiling tiling(args, device);
+  return {tiling.CountTeams(args, device), tiling.piece_words};
+}
+
+cudaError_t LaunchDecode(const DecodeArgs& args, const Queue& queue) {
+  const cudaError_t error = args.key_spans ? LaunchKeySpans(args, queue) : cudaSuccess;
+  return error ? error : LaunchDecodePieces(args, queue);
 }
 
 cudaError_t LaunchAttentionForward(const AttentionArgs& args, const Queue& queue) {

@@ -7,7 +7,8 @@
 
 namespace jax_ops {
 
-enum class DType { kFloat16, kBFloat16, kFloat32, kFloat64, kInt32, kBool, kOther };
+// kFloat8 is float8_e4m3fn, which only a paged cache has.
+enum class DType { kFloat16, kBFloat16, kFloat32, kFloat64, kInt32, kBool, kFloat8, kOther };
 
 // The type that sums of `type` run in.
 constexpr DType SumType(DType type) { return type == DType::kFloat64 ? type : DType::kFloat32; }

@@ -24,6 +24,11 @@ Call::Call(Contents contents) : contents_(std::move(contents)) {
 
 bool Call::HasInput(std::string_view name) const { return Find(contents_.operands, name); }
 
+DType Call::TypeOf(std::string_view input) const {
+  const Buffer* buffer = Find(contents_.operands, input);
+  return buffer ? buffer->type : DType::kOther;
+}
+
 DType Call::FloatTypeOf(std::string_view input) {
   const Buffer* buffer = Find(contents_.operands, input);
   if (buffer && buffer->type <= DType::kFloat64) return buffer->type;
@@ -184,7 +189,9 @@ Status Call::Explain(cudaError_t error) {
         ". The kernels need compute capability 8.0 or later, and a build that covers this "
         "GPU; pass implementation=\"xla\" to run without them";
   } else if (error == cudaErrorInsufficientDriver || error == cudaErrorUnsupportedPtxVersion) {
-    message += ". Update the NVIDIA driver to 580 or later, or pass implementation=\"xla\"";
+    message += ". Update the NVIDIA driver to one for CUDA " +
+               std::to_string(CUDART_VERSION / 1000) + "." +
+               std::to_string(CUDART_VERSION % 1000 / 10) + ", or pass implementation=\"xla\"";
   }
   return {message, /*is_callers_fault=*/false};
 }

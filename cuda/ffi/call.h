@@ -81,6 +81,7 @@ class Call {
   const Device& device() const { return contents_.queue.device; }
 
   bool HasInput(std::string_view name) const;
+  DType TypeOf(std::string_view input) const;  // kOther if it is missing.
   DType FloatTypeOf(std::string_view input);
 
   const void* Input(std::string_view name, std::string_view axes, DType type);

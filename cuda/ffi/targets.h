@@ -18,6 +18,7 @@ Status EnsembleSmall(Call& call);
 Status EnsembleStream(Call& call);
 Status KlDiv(Call& call);
 Status LinearCrossEntropy(Call& call);
+Status PagedAttention(Call& call);
 Status TopKDistillation(Call& call);
 
 struct Target {
@@ -44,6 +45,7 @@ inline constexpr Target kTargets[] = {
     MakeTarget<EnsembleStream>("jax_ops_ensemble_stream_v1"),
     MakeTarget<KlDiv>("jax_ops_kl_div_v1"),
     MakeTarget<LinearCrossEntropy>("jax_ops_linear_cross_entropy_v1"),
+    MakeTarget<PagedAttention>("jax_ops_paged_attention_v1"),
     MakeTarget<TopKDistillation>("jax_ops_top_k_distillation_v1"),
 };
 

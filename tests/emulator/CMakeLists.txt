@@ -11,6 +11,8 @@ set_source_files_properties(${sources} PROPERTIES LANGUAGE CXX)
 # Only this file sees XLA, so only it is built again for another JAX.
 set_source_files_properties("${KERNEL_DIR}/ffi/handler.cc" PROPERTIES COMPILE_OPTIONS
                             "-isystem;${XLA_FFI_INCLUDE_DIR};-include;null_stream.h")
+set_source_files_properties("${KERNEL_DIR}/module.cc" PROPERTIES COMPILE_DEFINITIONS
+                            "JAX_OPS_ARCHITECTURES=\"80\"")
 
 nanobind_add_module(emulator NOMINSIZE NOSTRIP ${sources} exports.cc mma.cc scheduler.cc)
 set_source_files_properties(mma.cc scheduler.cc PROPERTIES COMPILE_OPTIONS "-O3;-fno-sanitize=all")

@@ -151,6 +151,25 @@ __device__ inline uint32_t MaxOfPairs(uint32_t a, uint32_t b) {
   return a;
 }
 
+// Two float8_e4m3fn values, in bytes kLow and kHigh of a word, as a pair of float16. It is exact.
+template <int kLow, int kHigh>
+__device__ inline uint32_t WidenFloat8(uint32_t word) {
+  uint32_t pair;
+#if __CUDA_ARCH__ >= 890
+  const uint16_t bytes =
+      kHigh == kLow + 1 ? word >> 8 * kLow : __byte_perm(word, 0, kLow | kHigh << 4);
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bytes));
+#else
+  // In float16's places, the bits are the value over 256. NaN has all seven set, so that it
+  // carries into the exponent's top bit, which then completes a NaN.
+  const uint32_t spread = __byte_perm(word, 0, 0x0404 | kLow << 4 | kHigh << 12);
+  const uint32_t size = spread >> 1 & 0x3f803f80;
+  pair = (spread & 0x80008000) | size | ((size + 0x00800080) & 0x40004000);
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x5c005c00));
+#endif
+  return pair;
+}
+
 // One instruction each, good to about 22 bits. Subnormal values count as zero.
 __device__ inline float Exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

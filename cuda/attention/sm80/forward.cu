@@ -5,6 +5,7 @@
 
 #include "attention/kernels.h"
 #include "attention/sm80/mainloop.cuh"
+#include "attention/sm80/merge.cuh"
 
 namespace jax_ops::attention {
 namespace {
@@ -86,18 +87,15 @@ struct ForwardPass : ColumnSlices<WarpMma, !WarpMma::kExact ? 256
   }
 };
 
-constexpr int kMergeWarps = 8;
-
 struct MergeParams {
   Problem problem;
   Logits logits;
 };
 
-// A block owns a row, and averages the splits' results by their shares of the denominator.
+// A block owns a row.
 template <typename T, bool kFromLse>
-__global__ void __launch_bounds__(32 * kMergeWarps)
+__global__ void __launch_bounds__(32 * kMostMergeWarps)
     MergeKernel(const __grid_constant__ MergeParams params) {
-  __shared__ float warp_sums[kMergeWarps][kMaxUsualHeadSize];
   const Problem& p = params.problem;
   const int row = blockIdx.x % p.rows(), head = blockIdx.x / p.rows() % p.kv_heads;
   const int sequence = blockIdx.x / p.rows() / p.kv_heads;
@@ -108,41 +106,8 @@ __global__ void __launch_bounds__(32 * kMergeWarps)
     if constexpr (!kFromLse) return p.split_denominators[index];
     return {p.split_lse[index] * static_cast<float>(kLog2E), 1};
   };
-
-  float top = -kInfinity<float>, total = 0;
-  for (int split = LaneIndex(); split < p.splits; split += kWarpSize)
-    top = fmaxf(top, denominator_of(split).shift);
-  top = LaneMax(top);
-  const auto share_of = [&](int split) {
-    const Denominator denominator = denominator_of(split);
-    return denominator.total * WeightBelow(denominator.shift, top);
-  };
-  for (int split = LaneIndex(); split < p.splits; split += kWarpSize) total += share_of(split);
-  total = LaneSum(total);
-
-  for (int column = 4 * LaneIndex(); column < width; column += 4 * kWarpSize) {
-    float sums[4] = {};
-#pragma unroll 4
-    for (int split = WarpIndex(); split < p.splits; split += kMergeWarps) {
-      const auto part =
-          Vector<float>::Load(p.split_out + (first + int64_t{split} * p.rows()) * width + column);
-      const float share = share_of(split);
-      for (int i = 0; i < 4; ++i) sums[i] += share * part[i];
-    }
-    for (int i = 0; i < 4; ++i) warp_sums[WarpIndex()][column + i] = sums[i];
-  }
-  __syncthreads();  // Every warp's sums are written.
-  if (static_cast<int>(threadIdx.x) < width) {
-    float sum = 0;
-    for (const auto& sums : warp_sums) sum += sums[threadIdx.x];
-    T* const out =
-        reinterpret_cast<T*>(HeadRows<Side::kQueries>(p, p.out, sequence, head).Row(row));
-    out[threadIdx.x] = static_cast<T>(total == 0 ? 0 : sum / total);
-  }
-  if (threadIdx.x == 0) {
-    StoreLse(params.logits, {top, total}, p.lse, p.denominators,
-             p.FirstStatistic(sequence, head) + row);
-  }
+  MergeRow<T>(p, params.logits, sequence, head, row, p.splits, denominator_of,
+              [&](int split) { return p.split_out + (first + int64_t{split} * p.rows()) * width; });
 }
 
 }  // namespace
@@ -152,7 +117,7 @@ cudaError_t LaunchForward(const AttentionArgs& args, const Queue& queue) {
     const cudaError_t error =
         LaunchMainloop<ForwardPass<Mma, kGeneral>>("sm80/forward", args, queue);
     if (error || args.splits == 1) return error;
-    const Grid grid{int64_t{args.batch} * args.kv_heads * args.rows(), 32 * kMergeWarps};
+    const Grid grid = MergeGrid(int64_t{args.batch} * args.kv_heads * args.rows(), args.splits);
     using T = typename Mma::T;
     return Launch("sm80/merge_splits",
                   args.split_lse ? MergeKernel<T, true> : MergeKernel<T, false>, grid, queue,

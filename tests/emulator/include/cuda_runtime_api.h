@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#define CUDART_VERSION 13000
 #define __host__
 #define __device__
 #define __global__
@@ -39,6 +40,9 @@ enum cudaDeviceAttr {
   cudaDevAttrMaxSharedMemoryPerBlockOptin = 99 * 1024,
 };
 
+inline cudaError_t cudaDriverGetVersion(int* version) {
+  return *version = CUDART_VERSION, cudaSuccess;
+}
 inline cudaError_t cudaGetDevice(int* ordinal) { return *ordinal = 0, cudaSuccess; }
 inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
   return *value = attribute, cudaSuccess;

@@ -55,6 +55,16 @@ uint32_t MaxOfPairs(uint32_t a, uint32_t b) {
   return a;
 }
 
+template <int kLow, int kHigh>
+uint32_t WidenFloat8(uint32_t word) {
+  const auto widen = [&](int index) -> uint32_t {
+    const int byte = word >> 8 * index & 255, exponent = byte >> 3 & 15, fraction = byte & 7;
+    const float size = ldexpf(exponent ? 8 + fraction : fraction, max(exponent, 1) - 10);
+    return __half(byte % 128 == 127 ? NAN : byte < 128 ? size : -size).bits;
+  };
+  return widen(kLow) | widen(kHigh) << 16;
+}
+
 inline void PrefetchToL2(const void*) {}
 
 // Each lane reads the row that it names, and the warp then shares them out.

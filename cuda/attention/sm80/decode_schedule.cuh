@@ -1,0 +1,116 @@
+// Which keys each team of the decode kernel takes.
+//
+// The stages of all tiles of rows, by the sequences' real lengths, make one line. Teams take equal
+// shares of it. The part of a tile that falls in one share is a piece.
+#pragma once
+
+#include "attention/sm80/decode_tiling.h"
+#include "attention/softmax.cuh"
+
+namespace jax_ops::attention {
+
+struct DecodeParams {
+  Problem problem;
+  Logits logits;
+  PageTable table;
+  DecodeTiling tiling;
+  const int32_t* key_spans;
+  float* pieces;
+  int teams, tiles;
+  Divisor by_heads, by_rows, by_tiles, by_page;
+
+  DecodeParams(const DecodeArgs& args, const Device& device)
+      : problem(args),
+        logits(args),
+        table(args.table),
+        tiling(args, device),
+        key_spans(args.key_spans),
+        pieces(args.pieces),
+        teams(args.teams),
+        tiles(args.batch * tiling.tiles_per_sequence),
+        by_heads(args.kv_heads),
+        by_rows(tiling.tile_rows),
+        by_tiles(tiling.tiles_per_sequence),
+        by_page(std::max(table.page_size, 1)) {}
+
+  // A team has two pieces at most that are not whole tiles: its first, and one that starts a tile.
+  __device__ float* Piece(int head, int team, bool starts_tile) const {
+    return pieces + (int64_t{head * teams + team} * 2 + starts_tile) * tiling.piece_words;
+  }
+  __device__ Denominator* Denominators(float* piece) const {
+    return reinterpret_cast<Denominator*>(piece + tiling.tile_rows * tiling.result_words);
+  }
+
+  // There is a Cut for each tile or for each team, whichever are fewer.
+  __host__ __device__ int cuts() const { return tiles < teams ? tiles : teams; }
+  __device__ Cut& CutAt(int head, int index) const {
+    return reinterpret_cast<Cut*>(Piece(head, index, false) + tiling.piece_words)[-1];
+  }
+};
+
+struct DecodeTile {
+  int sequence, first_row;
+  Band<Side::kQueries> band;
+  Range keys;  // That any of its rows sees.
+  bool has_bad_length = false;
+
+  __device__ DecodeTile(const DecodeParams& params, int index) {
+    const Problem& p = params.problem;
+    const auto [quotient, remainder] = params.by_tiles.DivMod(index);
+    sequence = quotient, first_row = remainder * params.tiling.tile_rows;
+    Range real{0, p.keys};
+    if (params.table.entries) {
+      const int length = params.table.lengths[sequence];
+      has_bad_length = length < 0 || length > p.keys;
+      real.end = has_bad_length ? 0 : length;
+      band = {p.first_key.At(real.end - p.queries), p.last_key.At(real.end - p.queries)};
+    } else {
+      band = {p, sequence};
+      if (params.key_spans) real = reinterpret_cast<const Range*>(params.key_spans)[sequence];
+    }
+    const Range window = band.Union(p, first_row, params.tiling.tile_rows);
+    keys = {max(window.begin, real.begin), min(window.end, real.end)};
+  }
+
+  // A tile with no keys has one stage, so that a team writes its zeros.
+  __device__ int Stages(int stage_keys) const {
+    return max(CeilDiv(keys.end - keys.begin, stage_keys), 1);
+  }
+};
+
+struct TeamShare {
+  int tile, stage;  // The first.
+  int stages;       // 0 for a team with no work.
+  int size;         // The stages of every team but the last.
+};
+
+// The whole warp calls this.
+template <int kStageKeys>
+__device__ TeamShare FindShare(const DecodeParams& params, int team) {
+  const auto stages_of = [&](int tile) {
+    return tile < params.tiles ? DecodeTile(params, tile).Stages(kStageKeys) : 0;
+  };
+  if (params.teams == 1) {
+    const int tile = params.tiles - 1 - team;  // A prompt's last rows have the most keys.
+    const int stages = stages_of(tile);
+    return {tile, 0, stages, stages};
+  }
+  int total = 0;
+#pragma unroll 2
+  for (int tile = LaneIndex(); tile < params.tiles; tile += kWarpSize) total += stages_of(tile);
+  total = Uniform(LaneSum(total));
+  const int size = max(CeilDiv(total, params.teams), kLeastTeamStages), start = team * size;
+  if (start >= total) return {};
+#pragma unroll 1
+  for (int done = 0, before = 0;; done += kWarpSize) {
+    const int stages = stages_of(done + LaneIndex()), end = before + LaneScan(stages);
+    if (const unsigned later = __ballot_sync(kAllLanes, end > start)) {
+      const int lane = __ffs(later) - 1;
+      return {done + lane, start - __shfl_sync(kAllLanes, end - stages, lane),
+              min(size, total - start), size};
+    }
+    before = __shfl_sync(kAllLanes, end, kWarpSize - 1);
+  }
+}
+
+}  // namespace jax_ops::attention

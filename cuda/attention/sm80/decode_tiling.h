@@ -1,0 +1,74 @@
+// How the decode kernel divides a problem among blocks and lays out shared memory.
+#pragma once
+
+#include "attention/api.h"
+
+namespace jax_ops::attention {
+
+inline constexpr int kMostDecodeWarps = 8;
+inline constexpr int kRingStages = 3;
+// A team takes at least so many stages, or it would write about as much as it reads.
+inline constexpr int kLeastTeamStages = 2;
+
+// A stage of the ring: some keys, their values, and their ids.
+struct StageLayout {
+  int keys;
+  int row_bytes;  // Padded as in WarpMma.
+  int values, ids, bytes;
+
+  constexpr explicit StageLayout(int data_bytes)
+      : keys(data_bytes < 512 ? 32 : 16),
+        row_bytes(data_bytes + 16),
+        values(keys * row_bytes),
+        ids(2 * values),
+        bytes(ids + 4 * keys) {}
+};
+
+// Where a team that starts a tile leaves word of the teams that finish it.
+struct alignas(16) Cut {
+  int tile, first_team, teams;
+};
+
+struct DecodeTiling {
+  int width;  // Heads are padded with zeros to this.
+  StageLayout stage;
+  int warps, tile_rows, tiles_per_sequence;
+  size_t shared_bytes;
+  // A piece has `tile_rows` float32 results, then their denominators, then a Cut.
+  int result_words, piece_words;
+
+  DecodeTiling(const DecodeArgs& args, const Device& device)
+      : width(WidthOf(std::max(args.query.row_bytes, args.out.row_bytes) / SizeOf(args.type))),
+        stage(args.table.is_float8 ? width : width * SizeOf(args.type)) {
+    const int ring_bytes = kRingStages * stage.bytes;
+    const int query_bytes = 16 * (width * SizeOf(args.type) + 16);
+    const int most_warps =
+        std::min<int>((device.shared_bytes_per_block - ring_bytes) / query_bytes, kMostDecodeWarps);
+    warps = CeilDiv(args.rows(), 16 * CeilDiv(args.rows(), 16 * most_warps));
+    tile_rows = std::min(16 * warps, args.rows());
+    tiles_per_sequence = CeilDiv(args.rows(), tile_rows);
+    shared_bytes = ring_bytes + warps * query_bytes;
+    result_words = args.out.row_bytes / SizeOf(args.type);
+    piece_words = RoundUp(tile_rows * (result_words + 2), 4) + sizeof(Cut) / 4;
+  }
+
+  // As many as run at once, with a block for each head. 1 leaves every tile to a team of its own.
+  int CountTeams(const DecodeArgs& args, const Device& device) const {
+    const int64_t tiles = int64_t{args.batch} * tiles_per_sequence;
+    const int64_t stages =
+        CeilDiv(std::min<int64_t>(args.keys, args.queries + args.left + args.right), stage.keys);
+    // Short tiles end before a merge would start. Every block counts the stages of all the tiles,
+    // in 32 bits; where those are many, the GPU's own scheduler keeps it full.
+    if (stages <= 8 || tiles > 1024 || tiles * stages > (1 << 30)) return 1;
+    // CUDA reserves 1 KB for each block, and registers always suffice for kMostDecodeWarps.
+    const int64_t resident = std::min<int64_t>(
+        (device.shared_bytes_per_block + 1024) / (shared_bytes + 1024), kMostDecodeWarps / warps);
+    return std::clamp<int64_t>(resident * device.multiprocessors / args.kv_heads, 1,
+                               tiles * stages / kLeastTeamStages);
+  }
+
+ private:
+  static int WidthOf(int size) { return size <= 64 ? 64 : size <= 128 ? 128 : 256; }
+};
+
+}  // namespace jax_ops::attention
