@@ -1,4 +1,4 @@
-// The Python extension: the FFI handlers, and their plans. jax_ops/_core/plan.py names the fields.
+// The Python extension: the FFI handlers, and their plans. plan.py and device.py name the fields.
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/map.h>
@@ -19,8 +19,8 @@ using Buffers = std::vector<std::tuple<std::string, std::string, std::vector<int
 using Attributes = std::map<std::string, std::variant<int64_t, double>>;
 
 // In the order of DType.
-constexpr std::string_view kTypeNames[] = {"float16", "bfloat16", "float32",
-                                           "float64", "int32",    "bool"};
+constexpr std::string_view kTypeNames[] = {"float16", "bfloat16", "float32",      "float64",
+                                           "int32",   "bool",     "float8_e4m3fn"};
 static_assert(std::size(kTypeNames) == static_cast<int>(DType::kOther));
 
 std::vector<Call::Buffer> WithNoData(const Buffers& buffers) {
@@ -64,6 +64,8 @@ nb::tuple PlanCall(std::string_view name, const Buffers& operands, const Buffers
 
 NB_MODULE(_cuda, module) {
   module.attr("has_hopper_kernels") = kHasHopperKernels;
+  module.attr("architectures") = JAX_OPS_ARCHITECTURES;
+  module.attr("cuda_version") = CUDART_VERSION;
   module.def("handlers", [] {
     nb::dict handlers;
     for (const Target& target : kTargets)
@@ -71,11 +73,14 @@ NB_MODULE(_cuda, module) {
     return handlers;
   });
   module.def("plan", PlanCall);
-  module.def("describe_device", [](int ordinal) -> nb::object {
+  module.def("describe_device", [](int ordinal) {
+    int driver = 0;
+    cudaDriverGetVersion(&driver);
     const std::optional<Device> device = DescribeDevice(ordinal);
-    if (!device) return nb::none();
-    return nb::make_tuple(device->architecture, device->multiprocessors,
-                          device->shared_bytes_per_block);
+    if (!device) return nb::make_tuple(nb::none(), driver);
+    return nb::make_tuple(nb::make_tuple(device->architecture, device->multiprocessors,
+                                         device->shared_bytes_per_block),
+                          driver);
   });
 }
 

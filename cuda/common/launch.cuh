@@ -7,6 +7,13 @@
 
 namespace jax_ops {
 
+// Asking for a kernel's attributes is CUDA's documented way to load it.
+template <typename Args>
+cudaError_t LoadKernel(void (*kernel)(Args)) {
+  cudaFuncAttributes attributes;
+  return cudaFuncGetAttributes(&attributes, kernel);
+}
+
 // Always raises the limit to the device's own, so that launches from two threads cannot disagree.
 template <typename Args>
 cudaError_t AllowSharedMemory(void (*kernel)(Args), size_t bytes) {
@@ -32,6 +39,7 @@ template <typename Args>
 cudaError_t Launch(const char* name, void (*kernel)(Args), Grid grid, const Queue& queue,
                    Args args) {
   if (queue.planned) return queue.Plan(name, grid);
+  if (queue.loads_only) return LoadKernel(kernel);
   if (grid.blocks > INT_MAX) return cudaErrorInvalidConfiguration;
   if (const cudaError_t error = AllowSharedMemory(kernel, grid.shared_bytes)) return error;
   void* parameters[] = {&args};

@@ -21,6 +21,7 @@ struct Queue {
   Device device;
   cudaStream_t stream = nullptr;
   std::vector<PlannedLaunch>* planned = nullptr;  // Null to launch.
+  bool loads_only = false;  // Each kernel is loaded onto the GPU, and none is started.
 
   cudaError_t Plan(const char* kernel, Grid grid) const {
     planned->push_back({kernel, grid});

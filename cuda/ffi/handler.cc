@@ -30,6 +30,8 @@ DType FromXla(ffi::DataType type) {
       return DType::kInt32;
     case ffi::DataType::PRED:
       return DType::kBool;
+    case ffi::DataType::F8E4M3FN:
+      return DType::kFloat8;
     default:
       return DType::kOther;
   }
@@ -48,13 +50,14 @@ Call::Buffer Describe(std::string_view name, const ffi::AnyBuffer& buffer) {
 }
 
 Call Decode(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
-            const ffi::Dictionary& attributes) {
+            const ffi::Dictionary& attributes, bool loads_only) {
   const auto text = [&](std::string_view name) {
     const auto value = attributes.get<std::string_view>(name);
     return value.has_value() ? *value : std::string_view();
   };
   const Device device = kIsPortableAtLoad ? CurrentDevice().Portable() : CurrentDevice();
-  Call::Contents contents{.queue = {device, stream}, .hoisted_axes = text("hoisted_axes")};
+  Call::Contents contents{.queue = {.device = device, .stream = stream, .loads_only = loads_only},
+                          .hoisted_axes = text("hoisted_axes")};
   std::string_view names = text("operands");
   for (size_t i = 0; i < operands.size(); ++i) {
     const auto buffer = operands.get<ffi::AnyBuffer>(i);
@@ -74,30 +77,38 @@ Call Decode(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets
   return Call(std::move(contents));
 }
 
-}  // namespace
-
-Handler::Handler(Status (*function)(Call&)) {
+template <ffi::ExecutionStage kStage>
+const ffi::Ffi* Bind(Status (*function)(Call&)) {
   const auto run = [function](cudaStream_t stream, ffi::RemainingArgs operands,
                               ffi::RemainingRets results, ffi::Dictionary attributes) {
-    Call call = Decode(stream, operands, results, attributes);
+    constexpr bool kLoadsOnly = kStage == ffi::ExecutionStage::kInitialize;
+    // XLA initializes before every run, which should cost a program for one device nothing.
+    if (kLoadsOnly && !attributes.contains("preload")) return ffi::Error::Success();
+    Call call = Decode(stream, operands, results, attributes, kLoadsOnly);
     const Status status = function(call);
     if (status.message.empty()) return ffi::Error::Success();
     return status.is_callers_fault ? ffi::Error::InvalidArgument("jax_ops: " + status.message)
                                    : ffi::Error::Internal("jax_ops: " + status.message);
   };
   // Never freed: XLA may call a handler until the process ends.
-  const ffi::Ffi* bound = ffi::Ffi::Bind()
-                              .Ctx<ffi::PlatformStream<cudaStream_t>>()
-                              .RemainingArgs()
-                              .RemainingRets()
-                              .Attrs()
-                              .To(run, {ffi::Traits::kCmdBufferCompatible})
-                              .release();
-  bound_ = bound;
+  return ffi::Ffi::Bind<kStage>()
+      .template Ctx<ffi::PlatformStream<cudaStream_t>>()
+      .RemainingArgs()
+      .RemainingRets()
+      .Attrs()
+      .To(run, {ffi::Traits::kCmdBufferCompatible})
+      .release();
 }
 
+}  // namespace
+
+Handler::Handler(Status (*function)(Call&))
+    : initialize_(Bind<ffi::ExecutionStage::kInitialize>(function)),
+      execute_(Bind<ffi::ExecutionStage::kExecute>(function)) {}
+
 XLA_FFI_Error* Handler::operator()(XLA_FFI_CallFrame* frame) const {
-  return static_cast<const ffi::Ffi*>(bound_)->Call(frame);
+  const bool initializes = frame->stage == XLA_FFI_ExecutionStage_INITIALIZE;
+  return static_cast<const ffi::Ffi*>(initializes ? initialize_ : execute_)->Call(frame);
 }
 
 }  // namespace jax_ops

@@ -1,4 +1,8 @@
-// Turns a function of a Call into an XLA FFI handler.
+// Turns a function of a Call into an XLA FFI handler, for the initialize and execute stages.
+//
+// CUDA loads a kernel at its first launch, and may then wait for the kernels that are running. If
+// one is a collective that waits for this device, neither ends. So in a program for several
+// devices the initialize stage, which comes before any collective, loads the call's kernels.
 #pragma once
 
 #include "ffi/call.h"
@@ -14,7 +18,8 @@ class Handler {
   XLA_FFI_Error* operator()(XLA_FFI_CallFrame* frame) const;
 
  private:
-  const void* bound_;  // An xla::ffi::Ffi. Opaque, so that one file alone compiles XLA's headers.
+  // Each an xla::ffi::Ffi. Opaque, so that one file alone compiles XLA's headers.
+  const void *initialize_, *execute_;
 };
 
 template <Status (*kFunction)(Call&)>

@@ -58,6 +58,8 @@ def lower(
     avals_out = [listed_aval(x, a.shape) for x, a in zip(call.results, wanted, strict=True)]
     avals_out += map(listed_aval, plan.workspace)
     attributes = call.attributes() | ({"portable": 1} if plan.portable else {})
+    if _has_several_devices(ctx):
+        attributes["preload"] = 1
     extra_attributes = {}
     if partitioned:
         extra_attributes = _sharding_attributes(listed, operand_names, leading, extents)
@@ -114,6 +116,12 @@ def count_devices(ctx: mlir.LoweringRuleContext) -> int:
         sizes = context.mesh.shape
         return math.prod(sizes[axis] for axis in sizes if axis not in context.manual_axes)
     return getattr(context, "num_devices", 1)
+
+
+def _has_several_devices(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether the program may hold collectives, beside which no kernel may be loaded."""
+    mesh = getattr(ctx.module_context.axis_context, "mesh", None)
+    return (count_devices(ctx) if mesh is None else mesh.size) > 1
 
 
 def _is_prefix(shape: Sequence[int], batch: Sequence[int]) -> bool:

@@ -11,7 +11,8 @@ _extensions: dict[str, ModuleType] = {}
 def register(extension: ModuleType, platform: str) -> None:
     """Gives `platform` its kernels: "cuda", or "cpu" for the tests' emulator."""
     for name, handler in extension.handlers().items():
-        jax.ffi.register_ffi_target(name, handler, platform="CUDA" if platform == "cuda" else "cpu")
+        stages = {"initialize": handler, "execute": handler}
+        jax.ffi.register_ffi_target(name, stages, platform="CUDA" if platform == "cuda" else "cpu")
         jax.ffi.register_ffi_target_as_batch_partitionable(name)
     _extensions[platform] = extension
 
@@ -29,6 +30,11 @@ def for_any_platform() -> ModuleType | None:
     return next(reversed(_extensions.values()), None)
 
 
+def is_left_out(platform: str) -> bool:
+    """Whether it was never built. One that is there and does not load is an error."""
+    return platform not in _extensions and isinstance(_load_error, ModuleNotFoundError)
+
+
 def for_platform(platform: str) -> ModuleType:
     """Raises, with the reason, unless kernels can run on `platform`."""
     if platform in _extensions:
@@ -36,7 +42,7 @@ def for_platform(platform: str) -> ModuleType:
     if platform == "cuda":
         raise RuntimeError(
             f"The CUDA extension of jax_ops could not be loaded ({_load_error}). Reinstall jax_ops "
-            'on Linux, or pass implementation="xla" to run without it.'
+            'on Linux without JAX_OPS_XLA_ONLY, or pass implementation="xla".'
         ) from _load_error
     raise RuntimeError(
         f'implementation="cuda" needs an NVIDIA GPU, but this program is being lowered for '

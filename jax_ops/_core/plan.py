@@ -1,34 +1,25 @@
 """Asks a handler what it would launch for a call, and what workspace it wants."""
 
 import dataclasses
+import functools
 import math
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from jax.core import ShapedArray
 
 from jax_ops._core import extension as extensions
 from jax_ops._core.call import Call, Slot
+from jax_ops._core.device import H100, Device, local_device, why_unsupported
 from jax_ops._core.sharding import mesh_axes
 from jax_ops._core.symbolic import is_static
 
 # What a symbolic size is taken for. The workspace still suffices for any other.
 _NOMINAL_SIZE = 4096
-
-
-class Device(NamedTuple):
-    architecture: int
-    """The compute capability, times ten."""
-    multiprocessors: int
-    shared_bytes_per_block: int
-
-
-# Stands for a GPU that is not known. No other wants more workspace.
-H100 = Device(90, 132, 227 * 1024)
 
 
 class Launch(NamedTuple):
@@ -78,7 +69,7 @@ def ask(
             for slots in (call.operands, call.results)
         )
         attributes = call.attributes() | {"portable": int(portable)}
-        return extension.plan(call.target, operands, results, attributes, device)
+        return extension.plan(call.target, operands, results, attributes, device[:3])
 
     obstacle, why_xla, launches, workspace, formulas = with_symbols_as(_NOMINAL_SIZE)
     if obstacle and not is_static(batch, *extents.values()):  # Only known sizes can be too large.
@@ -108,8 +99,15 @@ def choose(
         return Plan(why_xla="forward-mode derivatives have no kernel")
     if platform != "cuda" and may_choose:
         return Plan(why_xla=f"the platform is {platform}")
+    if may_choose and extensions.is_left_out(platform):
+        return _fall_back("jax_ops was installed without its kernels")
     extension = extensions.for_platform(platform)
-    device = H100 if is_saved else local_device(extension)
+    device = None if is_saved else local_device(extension)
+    if device and (reason := why_unsupported(extension, device)):
+        if may_choose:
+            return _fall_back(reason)
+        raise RuntimeError(f'implementation="cuda" cannot run: {reason}')
+    device = device or H100
     portable = not is_saved and is_portable()
     axes = call.results[0].axes
     batch = math.prod(result.shape[: result.ndim - len(axes)])
@@ -132,10 +130,12 @@ def choose(
     return dataclasses.replace(plan, why_xla="")
 
 
+@functools.cache
+def _fall_back(reason: str) -> Plan:
+    """Warns once for each reason."""
+    warnings.warn(f"jax_ops runs on XLA, which is slower: {reason}", RuntimeWarning, stacklevel=1)
+    return Plan(why_xla=reason)
+
+
 def is_portable() -> bool:
     return os.environ.get("JAX_OPS_PORTABLE") == "1"
-
-
-def local_device(extension: ModuleType) -> Device:
-    ordinals = (d.local_hardware_id for d in jax.local_devices() if d.platform == "gpu")
-    return Device(*(extension.describe_device(next(ordinals, 0)) or H100))

@@ -27,6 +27,7 @@ from jax_ops._core import call as calls
 from jax_ops._core import custom_call, extension, plan
 from jax_ops._core.buffers import Buffer, buffers_of, declared, leaves_by_name, names_in_place
 from jax_ops._core.call import Call, Slot
+from jax_ops._core.device import H100, local_device, why_unsupported
 from jax_ops._core.gradient import Wanted
 from jax_ops._core.modes import standard_modes
 from jax_ops._core.sharding import leave_to_compiler, mesh_axes, shard_as, vary_together
@@ -104,16 +105,17 @@ class Kernel(Generic[Options, Operands, Results]):
         """
         call, batch = self._size_up(options, operands, types, extents)
         planner = extension.for_any_platform()
-        return plan.ask(planner, call, mapped * batch, plan.H100) if planner else plan.Plan()
+        return plan.ask(planner, call, mapped * batch, H100) if planner else plan.Plan()
 
     def wins_here(self, options: Options, operands: Operands, types: Types) -> bool:
         """Whether this machine's GPU would run such a call, and faster than XLA."""
         if not (planner := extension.for_any_platform()):
             return False
         call, batch = self._size_up(options, operands, types, {})
-        made = plan.ask(
-            planner, call, batch, plan.local_device(planner), portable=plan.is_portable()
-        )
+        device = local_device(planner)
+        if device and why_unsupported(planner, device):
+            return False
+        made = plan.ask(planner, call, batch, device or H100, portable=plan.is_portable())
         return not (made.obstacle or made.why_xla)
 
     def _size_up(

@@ -112,7 +112,7 @@ def compare(toy, transform, arguments):
 
 def calls_on_a_gpu(function, *arguments, plan=("", "", [], [], [])):
     """The text of each custom call, given the handler's plan."""
-    handlers = types.SimpleNamespace(plan=lambda *_: plan, describe_device=lambda _: None)
+    handlers = types.SimpleNamespace(plan=lambda *_: plan, describe_device=lambda _: (None, 0))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(extension, "_extensions", {"cuda": handlers})
         traced = jax.jit(lambda *x: function(*x)).trace(*arguments)

@@ -121,9 +121,11 @@ def kernels_launched(function, *arguments):
 
 
 def with_gradients(function):
-    """`(operands, cotangent) -> [*results, *gradients]`"""
+    """`(operands, cotangent) -> [*results, *gradients]`, with no gradients for no cotangent."""
 
     def run(operands, cotangent):
+        if cotangent is None:
+            return jax.tree.leaves(function(*operands))
         result, pullback = jax.vjp(function, *operands)
         cotangent = jax.tree.map(lambda r, c: c.astype(r.dtype), result, cotangent)
         return jax.tree.leaves((result, pullback(cotangent)))
@@ -178,7 +180,7 @@ def assert_accurate(
         kernel = with_gradients(functools.partial(operator, implementation="cuda"))
         paths = kernel_results(kernel, operands, cotangent)
 
-    coarsest = max(float(jnp.finfo(x.dtype).eps) for x in operands)
+    coarsest = max(float(jnp.finfo(x.dtype).eps) for x in operands if x.itemsize > 1)
     for index, (want, plain, yardstick) in enumerate(zip(expected, exact, yardsticks, strict=True)):
         size = _sizes(want[np.isfinite(want)])
         info = jnp.finfo(yardstick.dtype)

@@ -34,6 +34,7 @@ template <typename Args>
 cudaError_t LaunchInClusters(const char* name, void (*kernel)(Args), Grid grid, int size,
                              const Queue& queue, const Args& args) {
   if (queue.planned) return queue.Plan(name, grid);
+  if (queue.loads_only) return LoadKernel(kernel);
   return WithClusterConfig(kernel, grid, size, queue.stream, [&](const cudaLaunchConfig_t& config) {
     return cudaLaunchKernelEx(&config, kernel, args);
   });
