@@ -1,11 +1,6 @@
 cmake_minimum_required(VERSION 3.26)
 project(jax_ops LANGUAGES CXX)
 
-if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
-  message(STATUS "No CUDA on ${CMAKE_SYSTEM_NAME}: installing the XLA implementation alone")
-  return()
-endif()
-
 option(JAX_OPS_STRICT "Fail on compiler warnings and register spills" OFF)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
@@ -25,9 +20,11 @@ if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
   find_python_package(nvidia.cu13 wheel_toolkit)
   if(wheel_toolkit AND EXISTS "${wheel_toolkit}/bin/nvcc")
     set(CMAKE_CUDA_COMPILER "${wheel_toolkit}/bin/nvcc")
-    set(CMAKE_CUDA_FLAGS "${CMAKE_CUDA_FLAGS} $ENV{CUDAFLAGS} -L${wheel_toolkit}/lib")
+    string(APPEND CMAKE_CUDA_FLAGS " -L${wheel_toolkit}/lib")
   endif()
 endif()
+# Before the language is enabled, since CMake's own test of the compiler needs it too.
+string(APPEND CMAKE_CUDA_FLAGS " $ENV{CUDAFLAGS} -I\"${CMAKE_CURRENT_SOURCE_DIR}/cuda/toolchain\"")
 
 # sm_80 code also runs on sm_86 and sm_89; the driver compiles its PTX for anything after Hopper.
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
@@ -35,6 +32,27 @@ if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
 endif()
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)  # The module must import where there is no driver.
 enable_language(CUDA)
+if(CMAKE_CUDA_ARCHITECTURES MATCHES "^(native|all|all-major)$")
+  string(TOUPPER "${CMAKE_CUDA_ARCHITECTURES}" choice)
+  string(REPLACE "-" "_" choice "${choice}")
+  set(CMAKE_CUDA_ARCHITECTURES ${CMAKE_CUDA_ARCHITECTURES_${choice}})
+endif()
+if(NOT CMAKE_CUDA_ARCHITECTURES MATCHES "^[0-9]")
+  message(FATAL_ERROR "CUDAARCHS must name GPUs, as in 89-real, or be native with a GPU present")
+endif()
+string(REPLACE ";" " " architectures "${CMAKE_CUDA_ARCHITECTURES}")
+set_source_files_properties(cuda/module.cc PROPERTIES COMPILE_DEFINITIONS
+                            "JAX_OPS_ARCHITECTURES=\"${architectures}\"")
+
+# Blackwell runs the portable kernels, so it needs only sm_80's PTX assembled once more.
+if("80" IN_LIST CMAKE_CUDA_ARCHITECTURES)
+  foreach(later 100 120)
+    if("${later}-real" IN_LIST CMAKE_CUDA_ARCHITECTURES)
+      list(REMOVE_ITEM CMAKE_CUDA_ARCHITECTURES ${later}-real)
+      list(APPEND later_code "$<$<COMPILE_LANGUAGE:CUDA>:--generate-code=arch=compute_80,code=sm_${later}>")
+    endif()
+  endforeach()
+endif()
 
 if(NOT XLA_FFI_INCLUDE_DIR)
   find_python_package(jaxlib jaxlib_folder)
@@ -73,8 +91,9 @@ if(CMAKE_CUDA_ARCHITECTURES STREQUAL "80;90a-real")
 endif()
 nanobind_add_module(_cuda STABLE_ABI NOMINSIZE ${sources})
 configure_target(_cuda)
+target_compile_options(_cuda PRIVATE ${later_code})
 
-if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)(90|all|native)")
+if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90")
   add_library(hopper OBJECT ${hopper_sources})
   configure_target(hopper)
   set_target_properties(hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
@@ -86,7 +105,7 @@ if(shared_ptx_sources)
   add_library(shared_ptx OBJECT ${shared_ptx_sources})
   configure_target(shared_ptx)
   set_target_properties(shared_ptx PROPERTIES CUDA_ARCHITECTURES OFF)
-  target_compile_options(shared_ptx PRIVATE
+  target_compile_options(shared_ptx PRIVATE ${later_code}
                          "--generate-code=arch=compute_80,code=[compute_80,sm_80,sm_90]")
   target_compile_definitions(shared_ptx PRIVATE JAX_OPS_HOPPER)
   target_link_libraries(_cuda PRIVATE shared_ptx)
