@@ -19,6 +19,22 @@ inline constexpr int kMaxListedClasses = 1024;
 // What the student's softmax is compared with.
 enum class LossTarget { kDense, kLabel, kList };
 
+// Where devices divide the classes, each is a part of the row, and each pass is a call of its own.
+// The caller gathers the devices' partial results between them.
+//
+// Labels and listed ids then count from this device's first class. Another device's label is
+// `classes`, and its id is INT_MAX.
+struct LossShares {
+  void* partial;                   // [rows, kLossPartialSize]: of the pass that this call makes.
+  const void *moments, *mixtures;  // [rows, count, kLossPartialSize]: of those already made.
+  int count = 1;
+  // Before the cap, from whichever device has them: [rows], and [rows, listed].
+  const void *label_logit, *listed_logits;
+  bool has_aux;  // The last call will want the entropy and the prediction.
+
+  bool exist() const { return partial || moments; }
+};
+
 // All but the logits, their gradients and the classes' indices are in the sum type.
 struct LossArgs {
   ModelLogits student, teacher;  // Only a dense target has the teacher's.
@@ -52,6 +68,8 @@ struct LossArgs {
   int listed;
   const int32_t* teacher_ids;     // [rows, listed]; a negative one is an unused slot.
   const void* teacher_log_probs;  // [rows, listed + 1]; the last is of all other classes.
+
+  LossShares shares;
 
   bool IsDenseMixture() const { return target == LossTarget::kDense && beta != 0 && beta != 1; }
 };

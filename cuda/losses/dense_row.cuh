@@ -153,9 +153,7 @@ class DenseRow {
     if (!p_.hard) return;
     S cross_entropy = kNaN<S>;
     if (HasValidLabel()) {
-      const int64_t at = row_ * p_.classes + label_;
-      const S logit = StudentIsA() ? static_cast<S>(static_cast<const A*>(p_.a.logits)[at])
-                                   : static_cast<S>(static_cast<const B*>(p_.b.logits)[at]);
+      const S logit = LabelLogit();
       const Model& student = StudentIsA() ? p_.a : p_.b;
       cross_entropy = log(moments_.sum_hard) +
                       (StudentMax() - (student.cap.As<S>() > 0 ? student.Capped(logit) : logit));
@@ -258,8 +256,15 @@ class DenseRow {
   __device__ bool IsMixture() const {
     return kPlain ? kForm == Form::kPlainMixture : p_.is_mixture;
   }
-  __device__ bool HasValidLabel() const { return 0 <= label_ && label_ < p_.classes; }
+  __device__ bool HasValidLabel() const { return 0 <= label_ && label_ < p_.label_limit; }
   __device__ S StudentMax() const { return StudentIsA() ? moments_.max_a : moments_.max_b; }
+
+  __device__ S LabelLogit() const {
+    if (p_.shares.label_logit) return static_cast<const S*>(p_.shares.label_logit)[row_];
+    const int64_t at = row_ * p_.classes + label_;
+    return StudentIsA() ? static_cast<S>(static_cast<const A*>(p_.a.logits)[at])
+                        : static_cast<S>(static_cast<const B*>(p_.b.logits)[at]);
+  }
 
   // ln(sum_b / sum_a)
   __device__ S LogRatio() const {

@@ -1,5 +1,6 @@
 // Axes: d the hidden width, v classes, k listed classes, o outcomes (k + 1), p parts of a row, r
-// the numbers in a part's partial result.
+// the numbers in a part's partial result, w the same in 32-bit words, n the devices that divide the
+// classes.
 
 #include "ffi/call.h"
 #include "losses/api.h"
@@ -48,7 +49,32 @@ LossArgs ReadLabelledRows(Call& call, ModelLogits student) {
   return args;
 }
 
+// Partial results travel as integers, whose bits no collective or debugging mode looks at.
+LossShares ReadShares(Call& call, const LossArgs& args) {
+  const DType sum_type = SumType(args.student.type);
+  const LossShares shares{.partial = call.OptionalOutput("partial", "w", DType::kInt32),
+                          .moments = call.OptionalInput("all_moments", "nw", DType::kInt32),
+                          .mixtures = call.OptionalInput("all_mixtures", "nw", DType::kInt32),
+                          .count = call.SmallExtent('n'),
+                          .label_logit = call.OptionalInput("label_logit", "", sum_type),
+                          .listed_logits = call.OptionalInput("listed_logits", "k", sum_type),
+                          .has_aux = call.Flag("return_aux", false)};
+  if (!shares.exist()) return shares;
+  call.Require(call.extent('w') * 4 == kLossPartialSize * SizeOf(sum_type) &&
+                   AreAligned(SizeOf(sum_type), shares.partial, shares.moments, shares.mixtures),
+               "partial, all_moments and all_mixtures must hold 8 aligned sums for each row");
+  call.Require(shares.count <= kMaxLossParts && int64_t{shares.count} * args.classes < INT_MAX,
+               "the kernels divide fewer than 2^31 classes among up to 256 devices");
+  if (shares.partial) return shares;
+  call.Require(shares.mixtures || !args.IsDenseMixture(), "all_mixtures is missing");
+  call.Require(shares.label_logit || !args.labels.data, "label_logit is missing");
+  call.Require(shares.listed_logits || !args.teacher_ids, "listed_logits is missing");
+  return shares;
+}
+
 Status LaunchWithWorkspace(Call& call, LossArgs args) {
+  args.shares = ReadShares(call, args);
+  if (args.shares.exist()) return call.Launch(LaunchLoss, args);
   const int parts = CountLossParts(args);
   args.partials = call.Workspace("records", "pr", SumType(args.student.type), parts > 1,
                                  {UpTo({'p', parts}), {'r', kLossPartialSize}});

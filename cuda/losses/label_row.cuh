@@ -21,9 +21,10 @@ class LabelRow : public StudentRow<T> {
   // Where the logits are not in memory, the caller gives the label's.
   __device__ LabelRow(const Problem& p, int64_t row, RowScalars<S> scalars, auto... label_logit)
       : Base(p, row, scalars, label_logit...) {
-    rebase.has_depth = p.entropy || p.entropy_grad;
-    rebase.has_total = p.label_smoothing.data && p.hard;
-    rebase.has_top = p.prediction;
+    const bool is_for_later = p.shares.partial, keeps_aux = is_for_later && p.shares.has_aux;
+    rebase.has_depth = p.entropy || p.entropy_grad || keeps_aux;
+    rebase.has_total = p.label_smoothing.data && (p.hard || is_for_later);
+    rebase.has_top = p.prediction || keeps_aux;
   }
 
   // The vectors start at class `first`, and `stride` classes apart.
@@ -51,7 +52,7 @@ class LabelRow : public StudentRow<T> {
     this->Cap(x);
     this->AddExponentials(m, x);
     if (!rebase.has_total) return;
-    const auto exists = [&](int i) { return 0 <= class_of(i) && class_of(i) < CountClasses(); };
+    const auto exists = [&](int i) { return 0 <= class_of(i) && class_of(i) < CountOwnClasses(); };
     if (exists(0) && exists(kCount - 1)) {
       m.total += Base::template SumOf<kCount>([&](int i) { return x[i]; });
       m.count += kCount;
@@ -115,7 +116,8 @@ class LabelRow : public StudentRow<T> {
   }
 
  private:
-  __device__ int CountClasses() const { return p_.classes - p_.padding; }
+  __device__ int CountOwnClasses() const { return p_.classes - p_.padding; }
+  __device__ int CountClasses() const { return CountOwnClasses() * p_.shares.count; }
   __device__ S Read(const Shared& array) const { return array.data ? *array.At<S>(row_) : 0; }
   __device__ S LogSumExp() const { return moments_.max / temperature_ + log(moments_.sum); }
 

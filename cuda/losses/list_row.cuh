@@ -39,15 +39,6 @@ class ListRow : public StudentRow<T> {
     rebase.has_hard = p.labels.data;
   }
 
-  // Two loads from DRAM, one after the other, would otherwise hold up each row.
-  __device__ static void PrefetchList(const Problem& p, int64_t row, const Team& team) {
-    for (int slot = team.lane() * 8; slot < p.listed; slot += team.lanes * 8) {
-      ptx::PrefetchToL2(p.teacher_ids + row * p.listed + slot);
-      ptx::PrefetchToL2(static_cast<const S*>(p.teacher_log_probs) + row * (p.listed + 1) + slot +
-                        1);
-    }
-  }
-
   __device__ void LoadList(const Team& team) {
 #pragma unroll
     for (int i = 0; i < kLaneSlots; ++i) {
@@ -57,6 +48,12 @@ class ListRow : public StudentRow<T> {
 #pragma unroll
     for (int i = 0; i < kLaneSlots; ++i)
       slots_[i] = ids_[i] < 0 ? -kInfinity<S> : this->LogitOf(ids_[i]);
+    const S* const given = static_cast<const S*>(p_.shares.listed_logits);
+    if (!given) return;
+#pragma unroll
+    for (int i = 0; i < kLaneSlots; ++i) {
+      if (ids_[i] >= 0) slots_[i] = given[row_ * p_.listed + team.lane() + i * team.lanes];
+    }
   }
 
   // Marks the listed classes from `first` on, for the next calls of AddMoments.

@@ -66,6 +66,7 @@ struct Problem : LossArgs {
   // The usual calls: no caps, and no gradient but the student's. That of forward KL; or in 16 bits
   // with no labels, that of reverse KL, or any call of a mixture.
   bool is_plain;
+  int label_limit;  // Labels from here on are bad.
 
   explicit Problem(const LossArgs& args)
       : LossArgs(args),
@@ -73,11 +74,13 @@ struct Problem : LossArgs {
         a(student_is_a ? student : teacher, beta),
         b(student_is_a ? teacher : student, 1 - beta),
         is_mixture(IsDenseMixture()),
-        has_second_pass(is_mixture || (a.grad && SizeOf(a.type) > 2)),
+        has_second_pass(shares.exist() ? shares.mixtures || (shares.moments && shares.partial)
+                                       : is_mixture || (a.grad && SizeOf(a.type) > 2)),
         has_grads(a.grad || b.grad),
         aligned(AreAligned(16, a.logits, b.logits, a.grad, b.grad)),
         is_plain((student.grad || is_mixture) && !teacher.grad && a.soft_cap == 0 &&
-                 b.soft_cap == 0 && (beta == 0 || (SizeOf(a.type) == 2 && !labels.data))) {}
+                 b.soft_cap == 0 && (beta == 0 || (SizeOf(a.type) == 2 && !labels.data))),
+        label_limit(classes + shares.exist()) {}
 
   // The size of each of `count` equal parts, enough for a row however it is aligned.
   int PartSize(int count) const {

@@ -35,7 +35,8 @@ class StudentRow {
  protected:
   __device__ StudentRow(const Problem& p, int64_t row, RowScalars<S> scalars)
       : StudentRow(p, row, scalars, 0) {
-    label_logit_ = LogitOf(label_);
+    const S* const given = static_cast<const S*>(p.shares.label_logit);
+    label_logit_ = given ? given[row] : LogitOf(label_);
   }
   __device__ StudentRow(const Problem& p, int64_t row, RowScalars<S> scalars, S label_logit)
       : rebase{static_cast<S>(kLog2E) / scalars.temperature},
@@ -45,7 +46,7 @@ class StudentRow {
         label_(scalars.label),
         label_logit_(label_logit) {}
 
-  __device__ bool HasValidLabel() const { return IsClass(label_); }
+  __device__ bool HasValidLabel() const { return 0 <= label_ && label_ < p_.label_limit; }
   __device__ bool IsClass(int index) const { return 0 <= index && index < p_.classes; }
   __device__ bool HasCap() const { return p_.b.cap.As<S>() > 0; }
   __device__ S Capped(S logit) const { return HasCap() ? p_.b.Capped(logit) : logit; }

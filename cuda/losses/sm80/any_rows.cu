@@ -1,9 +1,9 @@
 // The portable kernel of the losses: every pass (rows.cuh) reads the logits from global memory.
 //
 // A row belongs to a few lanes, to a block, or, where rows are few and long, to several blocks that
-// meet between launches. A KL loss or a cross-entropy alone reads each operand once. Further passes
-// over a short row hit the caches; over a long one they read DRAM again, which sm90/long_rows.cu
-// avoids.
+// meet between launches, and may lie on other devices. A KL loss or a cross-entropy alone reads
+// each operand once. Further passes over a short row hit the caches; over a long one they read DRAM
+// again, which sm90/long_rows.cu avoids.
 
 #include <bit>
 
@@ -21,6 +21,10 @@ struct Params {
   int part_size;
   int64_t tiles;
   Phase phase;
+  // Where a phase leaves its results, and where later ones find those of all a row's parts.
+  void* partials;
+  const void *moments, *mixtures;
+  int known_parts;
 };
 
 template <typename Row, bool = Row::kPlain>
@@ -66,7 +70,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<Row, kOnePa
     const typename Row::Part part(p, row_index, part_index, params.part_size,
                                   block_wide ? kLineElements : N);
     Row row(p, row_index, {p, row_index});
-    if constexpr (kHasList) row.PrefetchList(p, row_index, team), row.LoadList(team);
+    if constexpr (kHasList) row.LoadList(team);
 
     // With kTakesPairs, `visit` gets two vectors where all of a lane's loads lie inside the row.
     constexpr bool kTakesPairs = kOnePass && !Row::Part::kIsPair && sizeof(S) == 4;
@@ -107,14 +111,23 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<Row, kOnePa
     // Runs a pass, or gathers its parts from an earlier launch. False if this launch ends with it.
     const auto reduce = [&]<typename Result>(Phase phase, Result Partial<Row>::* field,
                                              Result& result, auto pass) {
-      Partial<Row>* const partials = static_cast<Partial<Row>*>(p.partials) + row_index * p.parts;
       if (params.phase == Phase::kAll || params.phase == phase) {
         pass();
-      } else if (lane < p.parts) {
-        result = partials[lane].*field;
+      } else if (lane < params.known_parts) {
+        const void* const known = phase == Phase::kMoments ? params.moments : params.mixtures;
+        result =
+            static_cast<const Partial<Row>*>(known)[row_index * params.known_parts + lane].*field;
+        if constexpr (Row::kTarget == LossTarget::kLabel) {
+          if (p.shares.moments && result.top_class != INT_MAX)
+            result.top_class += lane * (p.classes - p.padding);
+        }
       }
       result = team.Merge(result, row.rebase);
-      if (params.phase == phase && lane == 0) partials[part_index].*field = result;
+      if (params.phase == phase && lane == 0) {
+        Partial<Row>& own = static_cast<Partial<Row>*>(params.partials)[tile];
+        if (p.shares.partial) own = {};
+        own.*field = result;
+      }
       return params.phase != phase;
     };
 
@@ -163,15 +176,18 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<Row, kOnePa
 
 template <typename Row>
 cudaError_t LaunchTyped(const Problem& p, const Queue& queue) {
-  Params params{p, kThreads, p.PartSize(p.parts), p.rows * p.parts};
+  Params params{p,          kThreads,   p.PartSize(p.parts), p.rows * p.parts, Phase::kAll,
+                p.partials, p.partials, p.partials,          p.parts};
+  const LossShares& shares = p.shares;
+  const bool is_whole = p.parts == 1 && !shares.exist();
   // Each lane should have a few vectors, or merging would cost more than the row.
   const int vectors = CeilDiv(p.classes, Row::N), least_lanes = CeilDiv(p.listed, kLaneSlots);
-  if (p.parts == 1 && vectors <= (p.rows < 2048 ? 128 : 1024) && least_lanes <= kWarpSize) {
+  if (is_whole && vectors <= (p.rows < 2048 ? 128 : 1024) && least_lanes <= kWarpSize) {
     params.lanes = std::bit_ceil<unsigned>(std::clamp(CeilDiv(vectors, 8), least_lanes, kWarpSize));
     params.tiles = CeilDiv(p.rows * params.lanes, kThreads);
   }
   const auto kernel =
-      p.has_grads || p.is_mixture ? AnyRowsKernel<Row, false> : AnyRowsKernel<Row, true>;
+      p.has_grads || p.has_second_pass ? AnyRowsKernel<Row, false> : AnyRowsKernel<Row, true>;
   // A launch that will most likely find nothing to do is kept to one wave.
   const int64_t most =
       p.cotangent.holds_unit_grads ? ResidentBlocks(queue, kernel, kThreads) : INT_MAX;
@@ -179,7 +195,14 @@ cudaError_t LaunchTyped(const Problem& p, const Queue& queue) {
     params.phase = phase;
     return Launch("sm80/any_rows", kernel, {std::min(params.tiles, most), kThreads}, queue, params);
   };
-  if (p.parts == 1) return launch(Phase::kAll);
+  if (is_whole) return launch(Phase::kAll);
+  if (shares.exist()) {
+    params.partials = shares.partial, params.known_parts = shares.count;
+    params.moments = shares.moments, params.mixtures = shares.mixtures;
+    return launch(!shares.moments  ? Phase::kMoments
+                  : shares.partial ? Phase::kMixture
+                                   : Phase::kFinish);
+  }
   cudaError_t error = launch(Phase::kMoments);
   if (!error && p.has_second_pass) error = launch(Phase::kMixture);
   return error ? error : launch(Phase::kFinish);

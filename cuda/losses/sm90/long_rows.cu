@@ -220,7 +220,6 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<Row>)
       row.PrepareGradients();
       next_index = find_row(row_index + clusters);
       scalars = scalars_of(next_index);
-      if constexpr (kHasList) Row::PrefetchList(p, min(int64_t{next_index}, p.rows - 1), team);
     });
     row.SetMoments(moments, team);
     if constexpr (Row::kMayHaveSecondPass) {
