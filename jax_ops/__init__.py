@@ -11,6 +11,7 @@ from jax_ops import reference
 from jax_ops._attention.api import (
     dot_product_attention,
     packed_sliding_window_attention,
+    paged_attention,
     sliding_window_attention,
 )
 from jax_ops._batch_fc.api import batch_fc
@@ -50,6 +51,7 @@ __all__ = [
     "linear_distillation_loss",
     "linear_top_k_distillation_loss",
     "packed_sliding_window_attention",
+    "paged_attention",
     "reference",
     "segment_sigmoid_mean",
     "sliding_window_attention",

@@ -14,6 +14,7 @@ from jax_ops._pooling.api import avg_pool3d_output_size
 
 dot_product_attention = _reference_of(_attention.dot_product_attention)
 packed_sliding_window_attention = _reference_of(_attention.packed_sliding_window_attention)
+paged_attention = _reference_of(_attention.paged_attention)
 sliding_window_attention = _reference_of(_attention.sliding_window_attention)
 batch_fc = _reference_of(_batch_fc.batch_fc)
 ensemble_reduce = _reference_of(_ensemble.ensemble_reduce)
@@ -44,6 +45,7 @@ __all__ = [
     "linear_distillation_loss",
     "linear_top_k_distillation_loss",
     "packed_sliding_window_attention",
+    "paged_attention",
     "segment_sigmoid_mean",
     "sliding_window_attention",
     "top_k_distillation_loss",

@@ -5,13 +5,20 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike
 
-from jax_ops._attention import arguments, dropout, kernels, pairs, reference
+from jax_ops._attention import arguments, dropout, kernels, pairs, reference, shares
 from jax_ops._attention.arguments import SegmentIds, Window
+from jax_ops._attention.paged import arguments as paged_arguments
+from jax_ops._attention.paged import kernels as paged_kernels
+from jax_ops._attention.paged import reference as paged_reference
 from jax_ops._core.dispatch import Operator
 from jax_ops._core.implementation import Implementation
 from jax_ops._core.modes import standard_modes
+from jax_ops._core.split import AxisName
 
-operator = Operator(kernels.compute, reference.compute, kernels.preview)
+operator = Operator(
+    shares.divided(kernels.compute), shares.divided(reference.compute), kernels.preview
+)
+_paged_operator = Operator(paged_kernels.compute, paged_reference.compute, paged_kernels.preview)
 
 
 @standard_modes()
@@ -36,6 +43,7 @@ def dot_product_attention(
     dropout_rate: ArrayLike = 0.0,
     dropout_rng: jax.Array | None = None,
     precision: jax.lax.PrecisionLike = None,
+    axis_name: AxisName = None,
     implementation: Implementation = None,
 ) -> Any:
     """`jax.nn.dot_product_attention`, with more options. A key is visible where all allow it.
@@ -74,11 +82,14 @@ def dot_product_attention(
         query_offset=0 if query_offset is None and queries != keys else query_offset,
         return_residual=return_residual,
         precision=precision,
+        axis_name=axis_name,
         implementation=implementation,
     )
-    operands = pairs.with_lengths(operands, query_seq_lengths, key_value_seq_lengths)
-    operands = pairs.with_key_ranges(pairs.with_mask(operands, mask), key_ranges)
-    operands = dropout.with_dropout(pairs.with_bias(operands, bias), dropout_rate, dropout_rng)
+    split = options.split
+    operands = pairs.with_lengths(split, operands, query_seq_lengths, key_value_seq_lengths)
+    operands = pairs.with_bias(split, pairs.with_mask(split, operands, mask), bias)
+    operands = pairs.with_key_ranges(operands, key_ranges)
+    operands = dropout.with_dropout(split, operands, dropout_rate, dropout_rng)
     return operator("dot_product_attention", heads.as_given(), options, operands)
 
 
@@ -96,6 +107,7 @@ def sliding_window_attention(
     query_offset: ArrayLike | None = None,
     return_residual: bool = False,
     precision: jax.lax.PrecisionLike = None,
+    axis_name: AxisName = None,
     implementation: Implementation = None,
 ) -> Any:
     """Scaled dot-product attention in which each query sees a window of keys.
@@ -119,6 +131,8 @@ def sliding_window_attention(
       return_residual: Also return the log-sum-exp `[..., T, N]`, in float32.
       precision: float32 products use TF32 unless this, or `jax.default_matmul_precision`, is
         `"highest"`. For 16-bit operands that refines the queries' gradient.
+      axis_name: The mesh axis that divides the sequence. An Explicit mesh needs none. Inside
+        `shard_map` the arrays are this device's share, and positions count from the first share.
       implementation: `"cuda"`, `"xla"`, or None for the kernel on an NVIDIA GPU and XLA elsewhere.
 
     Returns:
@@ -135,6 +149,7 @@ def sliding_window_attention(
         query_offset=query_offset,
         return_residual=return_residual,
         precision=precision,
+        axis_name=axis_name,
         implementation=implementation,
     )
     return operator("sliding_window_attention", heads.as_given(), options, operands)
@@ -151,6 +166,7 @@ def packed_sliding_window_attention(
     segment_ids: SegmentIds | None = None,
     return_residual: bool = False,
     precision: jax.lax.PrecisionLike = None,
+    axis_name: AxisName = None,
     implementation: Implementation = None,
 ) -> Any:
     """`sliding_window_attention` on the `[..., T, 3, N, H]` result of a fused projection.
@@ -168,6 +184,69 @@ def packed_sliding_window_attention(
         query_offset=None,
         return_residual=return_residual,
         precision=precision,
+        axis_name=axis_name,
         implementation=implementation,
     )
     return operator("packed_sliding_window_attention", heads, options, operands)
+
+
+@standard_modes()
+def paged_attention(
+    query: ArrayLike,
+    key_pages: ArrayLike,
+    value_pages: ArrayLike,
+    page_table: ArrayLike,
+    lengths: ArrayLike,
+    *,
+    window: Window = (None, 0),
+    scale: ArrayLike | None = None,
+    logits_soft_cap: float | None = None,
+    sinks: ArrayLike | None = None,
+    key_scale: ArrayLike | None = None,
+    value_scale: ArrayLike | None = None,
+    return_residual: bool = False,
+    implementation: Implementation = None,
+) -> Any:
+    """Attention over a paged cache, for decoding. It has no gradient.
+
+    Pages and slots that no query sees may hold NaN, and their table entries may be anything. A bad
+    entry that a query sees, or a bad length, raises if concrete and gives NaN if traced.
+
+    Args:
+      query: `[B, T, N, H]`: each row's last `T` positions, whose keys are in the cache already.
+      key_pages: `[P, page, K, H]`, in a float type or `float8_e4m3fn`. `page` is a multiple of 16.
+      value_pages: `[P, page, K, Hv]`, in the same type.
+      page_table: Integers `[B, M]`. Position `s` of row `b` lies at
+        `[page_table[b, s // page], s % page]`. Rows may share pages, and a row may reuse its own.
+      lengths: Integers `[B]`, from 0 to `M * page`: how many keys each row has.
+      key_scale: Multiplies the keys: a scalar, or `[K]`.
+      value_scale: The same for the values.
+
+    The other arguments and the result are those of `sliding_window_attention`.
+    """
+    heads = paged_arguments.parse_heads(query, key_pages, value_pages)
+    table, row_lengths = paged_arguments.parse_table(heads, page_table, lengths, window)
+    options, shared = arguments.parse(
+        heads,
+        window=window,
+        scale=scale,
+        logits_soft_cap=logits_soft_cap,
+        sinks=paged_arguments.parse_sinks(sinks, heads),
+        segment_ids=None,
+        query_offset=row_lengths,
+        return_residual=return_residual,
+        precision=None,
+        implementation=implementation,
+    )
+    operands = paged_arguments.Operands(
+        *heads,
+        table,
+        row_lengths,
+        shared.sinks,
+        shared.scale_factor,
+        paged_arguments.parse_scale("key_scale", key_scale, heads),
+        paged_arguments.parse_scale("value_scale", value_scale, heads),
+    )
+    return paged_arguments.without_gradient(
+        lambda x: _paged_operator("paged_attention", heads.as_given(), options, x), operands
+    )

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jax_ops._attention import segment_ids as ids
@@ -15,7 +16,13 @@ from jax_ops._core.buffers import Buffer, stand_in
 from jax_ops._core.implementation import Implementation, resolve
 from jax_ops._core.sharding import (
     broadcast_over_batch,
+    count_explicit_shards,
+    leading_spec,
+    leave_to_compiler,
+    mesh_axes,
+    whole_along,
 )
+from jax_ops._core.split import AxisName, Split
 from jax_ops._core.symbolic import is_static
 
 UNBOUNDED = 2**40
@@ -35,6 +42,10 @@ class Options(NamedTuple):
     algorithm: precisions.Algorithm | None
     return_residual: bool
     implementation: Implementation
+    split: Split = Split()
+    """Of the sequence."""
+    offsets: range | None = None
+    """With a split, what `query_offset` lies in, if that is known."""
 
 
 class Separate(NamedTuple):
@@ -101,14 +112,49 @@ def parse_heads(query: ArrayLike, key: ArrayLike, value: ArrayLike) -> Separate:
         raise ValueError(
             f"value must have the tokens and heads of key, {(keys, kv_heads)}, got {v.shape[-3:-1]}"
         )
+    group = count_group(heads, kv_heads, "key")
+    batch = checks.broadcast_shapes(query=q.shape[:-3], key=k.shape[:-3], value=v.shape[:-3])
+    q, k, v = (checks.broadcast_widely(x, batch + x.shape[-3:]) for x in (q, k, v))
+    k, v = (_beside_queries(x, q) for x in (k, v))
+    if k.shape[-2] != kv_heads:
+        kv_heads, group = k.shape[-2], heads // k.shape[-2]
+    return Separate(q.reshape(*batch, queries, kv_heads, group, size), k, v)
+
+
+def count_group(heads: int, kv_heads: int, keys_name: str) -> int:
+    """How many query heads share a key head."""
     group = heads // kv_heads if kv_heads else 1
     if group * kv_heads != heads:
         raise ValueError(
-            f"The heads of query must be a multiple of the {kv_heads} heads of key, got {heads}"
+            f"The heads of query must be a multiple of the {kv_heads} heads of {keys_name}, "
+            f"got {heads}"
         )
-    batch = checks.broadcast_shapes(query=q.shape[:-3], key=k.shape[:-3], value=v.shape[:-3])
-    q, k, v = (checks.broadcast_widely(x, batch + x.shape[-3:]) for x in (q, k, v))
-    return Separate(q.reshape(*batch, queries, kv_heads, group, size), k, v)
+    return group
+
+
+def _beside_queries(x: jax.Array, query: jax.Array) -> jax.Array:
+    """On an Explicit mesh, divides keys or values as the query heads are.
+
+    With fewer heads than devices, each is repeated until every device has its own.
+    """
+    *_, tokens, names = map(mesh_axes, leading_spec(query, query.ndim - 1))
+    given = leading_spec(x, x.ndim)
+    spec = given if tokens else whole_along(x, [x.ndim - 3])
+    copies = 1
+    if names and x.size:
+        devices = count_explicit_shards(query, -2)
+        copies = devices // math.gcd(devices, x.shape[-2])
+        others = [tuple(a for a in mesh_axes(entry) if a not in names) for entry in spec[:-2]]
+        spec = spec.update(partitions=[*others, names, None])
+    if spec == given and copies == 1:
+        return x
+
+    def repeat(arrays: list[jax.Array]) -> jax.Array:
+        *rows, heads, size = x.shape
+        wider = checks.broadcast_widely(arrays[0][..., None, :], (*rows, heads, copies, size))
+        return wider.reshape(*rows, heads * copies, size)
+
+    return leave_to_compiler(repeat, [x, query], spec)
 
 
 def parse_packed(qkv: ArrayLike) -> Packed:
@@ -139,6 +185,7 @@ def parse(
     return_residual: bool,
     precision: jax.lax.PrecisionLike,
     implementation: Implementation,
+    axis_name: AxisName = None,
 ) -> tuple[Options, Operands]:
     first = heads[0]
     batch, queries, size = first.shape[:-4], first.shape[-4], first.shape[-1]
@@ -149,7 +196,8 @@ def parse(
     if not is_static(size, heads[-1].shape[-1]):
         raise ValueError("The head sizes of query, key and value must not be symbolic")
     dtype = checks.sum_type(first)
-    operands = Operands(heads)
+    operands, split = Operands(heads), Split.of(axis_name, first, -4)
+    split.check_divides(queries, "queries")
     if query_offset is not None:
         offset = checks.index_array("query_offset", query_offset)
         operands = operands._replace(
@@ -158,7 +206,8 @@ def parse(
     elif queries != keys:
         raise ValueError(
             f"query_offset is required with {queries} queries and {keys} keys: pass 0 to align the "
-            f"first query with the first key, or {keys - queries} to align the last with the last"
+            f"first query with the first key, or {split.whole(keys - queries)} to align the last "
+            "with the last"
         )
     if not checks.is_concrete(scale):
         factor = checks.array("scale", scale)
@@ -176,7 +225,7 @@ def parse(
         sinks = sinks.astype(dtype).reshape(grouping)
         operands = operands._replace(sinks=broadcast_over_batch(sinks, batch, 2, like=first))
     if segment_ids is not None:
-        query_ids, key_ids = ids.parse(segment_ids, batch, queries, keys)
+        query_ids, key_ids = ids.parse(split, segment_ids, batch, queries, keys)
         operands = operands._replace(query_ids=query_ids, key_ids=key_ids)
     options = Options(
         *parse_window(window),
@@ -185,7 +234,11 @@ def parse(
         *precisions.parse(precision, first.dtype),
         checks.flag("return_residual", return_residual),
         resolve(implementation),
+        split,
     )
+    if split and checks.is_concrete(query_offset):
+        offsets = np.asarray(0 if query_offset is None else query_offset).ravel().tolist() or [0]
+        options = options._replace(offsets=range(min(offsets), max(offsets) + 1))
     return options, operands
 
 

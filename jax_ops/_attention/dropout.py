@@ -16,12 +16,18 @@ from jax.typing import ArrayLike
 from jax_ops._attention.arguments import Operands
 from jax_ops._core import checks
 from jax_ops._core.sharding import vary_together
+from jax_ops._core.split import Split
 
 _Words = list[jax.Array]
 
 
 def with_dropout(
-    operands: Operands, rate: ArrayLike, rng: jax.Array | None, *, broadcast: bool = False
+    split: Split,
+    operands: Operands,
+    rate: ArrayLike,
+    rng: jax.Array | None,
+    *,
+    broadcast: bool = False,
 ) -> Operands:
     """With `broadcast`, all sequences and heads have one pattern."""
     if checks.is_concrete(rate):
@@ -36,7 +42,7 @@ def with_dropout(
         raise ValueError("dropout_rng is required with a dropout_rate that may be above 0")
     query, key = operands.heads[0], operands.heads[-1]
     shape = (*query.shape[:-1], key.shape[-3])
-    return operands._replace(**_seed(shape, broadcast, x, _key_words(rng)))
+    return operands._replace(**_seed(split, shape, broadcast, x, _key_words(rng)))
 
 
 def factors(rate: jax.Array, row_seeds: jax.Array, key_seeds: jax.Array) -> jax.Array:
@@ -58,9 +64,9 @@ def _key_words(rng: jax.Array) -> jax.Array:
     return words
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _seed(
-    shape: tuple[int, ...], broadcast: bool, rate: jax.Array, words: jax.Array
+    split: Split, shape: tuple[int, ...], broadcast: bool, rate: jax.Array, words: jax.Array
 ) -> dict[str, jax.Array]:
     *batch, queries, kv_heads, group, keys = shape
     zero = jnp.zeros((), jnp.uint32)
@@ -76,10 +82,11 @@ def _seed(
     by_sequence = _threefry(key, [sequence, zero])
     by_head = _threefry(key, [sequence[..., None, None], head + 1])
     rate = jax.lax.stop_gradient(rate.astype(jnp.float32))
+    position = index(queries, 1) + jnp.uint32(split.start(queries))
     return {
         "dropout_rate": jnp.broadcast_to(jnp.where((rate >= 0) & (rate < 1), rate, jnp.nan), batch),
-        "row_seeds": _threefry(by_head, [index(queries, 1), zero])[0].view(jnp.int32),
-        "key_seeds": _threefry(by_sequence, [index(keys), zero])[0].view(jnp.int32),
+        "row_seeds": _threefry(by_head, [position, zero])[0].view(jnp.int32),
+        "key_seeds": _threefry(by_sequence, [index(split.whole(keys)), zero])[0].view(jnp.int32),
     }
 
 

@@ -88,7 +88,7 @@ class FlaxAttention:
             query, key, value = (x.astype(dtype) for x in (query, key, value))
         heads = parse_heads(query, key, value)
         if mask is not None:
-            mask = checks.mask("mask", checks.array("mask", mask).astype(bool), heads.scores_shape)
+            mask = checks.array("mask", mask).astype(bool)
         given = self.options
         window = parse_local_window(given["window"], is_causal)
         chosen: dict[str, Any] = {
@@ -98,11 +98,12 @@ class FlaxAttention:
             "segment_ids": given["segment_ids"] if segment_ids is None else segment_ids,
         }
         options, operands = parse(heads, **given | chosen)
-        operands = pairs.with_bias(pairs.with_mask(operands, mask), bias)
+        split = options.split
+        operands = pairs.with_bias(split, pairs.with_mask(split, operands, mask), bias)
         if not deterministic:
             broadcast = checks.flag("broadcast_dropout", broadcast_dropout)
             operands = dropout.with_dropout(
-                operands, dropout_rate, dropout_rng, broadcast=broadcast
+                split, operands, dropout_rate, dropout_rng, broadcast=broadcast
             )
         out = api.operator("flax.attention_fn", heads.as_given(), options, operands)
         return cast(jax.Array, out)  # There is no residual.
@@ -116,6 +117,7 @@ class FlaxAttention:
         whole = max(queries, keys) + 1 if is_static(queries, keys) else UNBOUNDED
         if min(window) < whole and mask is not None and queries == 1:
             # In decoding, each sequence's mask ends at its position in the cache.
+            mask = checks.mask("mask", mask, shape)
             return jnp.where(mask, jnp.arange(keys), 0).max((-3, -2, -1), initial=0)
         # With no window there is no alignment to choose, and Flax's is_causal starts at key 0.
         return 0 if min(self.options["window"]) >= whole else None

@@ -19,7 +19,7 @@ from jax_ops._core.primitive import Extents, Kernel, Types
 from jax_ops._core.sums import sum_to
 
 # The fast tanh's error is absolute, and the cap multiplies it. Only the exact kernels have another.
-_MOST_FAST_CAP = 4096
+MOST_FAST_CAP = 4096
 _BIASES = ("bias", "head_bias")
 
 
@@ -219,7 +219,7 @@ def _for_kernels(
 ) -> tuple[Options, Operands]:
     """`convert(x, size, dtype)` gives an array the head size and the type that the kernels need."""
     dtype = operands.heads[0].dtype
-    if options.soft_cap > _MOST_FAST_CAP:
+    if options.soft_cap > MOST_FAST_CAP:
         options, dtype = options._replace(full_precision=True), np.dtype(np.float32)
     step = 16 // dtype.itemsize  # The kernels move heads 16 bytes at a time.
     heads = jax.tree.map(
@@ -240,6 +240,8 @@ def preview(options: Options, operands: Operands) -> Plan:
     values = operands.heads[-1]
     # These have no bearing on what the kernels can take, and are not yet in their form.
     operands = operands._replace(key_ranges=None, mask=None, head_mask=None)
+    if options.split.is_local:  # Nor are those with a column for the keys of every device.
+        operands = Operands(operands.heads)
     return _forward_kernel.plan(options, operands, {"out": values.dtype}, g=1, v=values.shape[-1])
 
 

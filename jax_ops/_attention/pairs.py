@@ -9,40 +9,36 @@ from jax.typing import ArrayLike
 
 from jax_ops._attention.arguments import Operands, Separate
 from jax_ops._core import checks
+from jax_ops._core.split import Split
 
 
-def with_mask(operands: Operands, mask: ArrayLike | None) -> Operands:
+def with_mask(split: Split, operands: Operands, mask: ArrayLike | None) -> Operands:
     if mask is None:
         return operands
-    shape = _heads(operands).scores_shape
-    x = checks.mask("mask", _without_spare_axis(checks.array("mask", mask), len(shape)), shape)
+    x = checks.mask("mask", *_beside_scores(split, operands, checks.array("mask", mask)))
     if x.shape[-3] != 1:
         return operands._replace(head_mask=_grouped(operands, x))
     x = x[..., 0, :, :]
-    if x.shape[-2] == 1:
+    if x.shape[-2] == 1 and x.shape[-1] in (1, _heads(operands).scores_shape[-1]):
         return _with_padding(operands, True, x[..., 0, :])
     if x.shape[-1] == 1:
         return _with_padding(operands, x[..., 0], True)
     return operands._replace(mask=x)
 
 
-def with_bias(operands: Operands, bias: ArrayLike | None) -> Operands:
+def with_bias(split: Split, operands: Operands, bias: ArrayLike | None) -> Operands:
     if bias is None:
         return operands
-    heads = _heads(operands)
-    shape = heads.scores_shape
-    x = checks.align(
-        "bias", _without_spare_axis(checks.float_array("bias", bias), len(shape)), shape
-    )
+    x = checks.align("bias", *_beside_scores(split, operands, checks.float_array("bias", bias)))
     if x.dtype == jnp.float64:
-        x = x.astype(checks.sum_type(heads.query))
+        x = x.astype(checks.sum_type(_heads(operands).query))
     if x.shape[-3] != 1:
         return operands._replace(head_bias=_grouped(operands, x))
     return operands._replace(bias=x[..., 0, :, :])
 
 
 def with_lengths(
-    operands: Operands, query_lengths: ArrayLike | None, key_lengths: ArrayLike | None
+    split: Split, operands: Operands, query_lengths: ArrayLike | None, key_lengths: ArrayLike | None
 ) -> Operands:
     if query_lengths is None and key_lengths is None:
         return operands
@@ -52,7 +48,8 @@ def with_lengths(
         if lengths is None:
             return True
         x = _without_spare_axis(checks.index_array(name, lengths), len(batch))
-        return jnp.arange(count) < checks.align(name, x, tuple(batch))[..., None]
+        positions = split.start(count) + jnp.arange(count)
+        return positions < checks.align(name, x, tuple(batch))[..., None]
 
     return _with_padding(
         operands,
@@ -79,6 +76,18 @@ def with_key_ranges(operands: Operands, ranges: tuple[ArrayLike, ArrayLike] | No
 def _heads(operands: Operands) -> Separate:
     assert isinstance(operands.heads, Separate)
     return operands.heads
+
+
+def _beside_scores(
+    split: Split, operands: Operands, x: jax.Array
+) -> tuple[jax.Array, tuple[int, ...]]:
+    """Also the shape that it must broadcast to.
+
+    Inside `shard_map` it has a column for every key, but a single row may be a share as they are.
+    """
+    *rows, keys = _heads(operands).scores_shape
+    is_share = x.shape[-2:] in ((keys,), (1, keys))
+    return _without_spare_axis(x, len(rows) + 1), (*rows, keys if is_share else split.whole(keys))
 
 
 def _without_spare_axis(x: jax.Array, rank: int) -> jax.Array:

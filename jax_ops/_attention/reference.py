@@ -7,15 +7,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding
 
 from jax_ops._attention import dropout
 from jax_ops._attention.arguments import Operands, Options, Packed, Result, ungroup
 from jax_ops._core.checks import sum_type
 from jax_ops._core.precision import for_xla
-from jax_ops._core.sharding import (
-    leading_spec,
-    shard_batch_like,
-)
+from jax_ops._core.sharding import mesh_of, shard_batch_like, whole_along
 from jax_ops._core.symbolic import is_static, known_below, resize
 
 _LEAST_BLOCK = 64
@@ -77,7 +75,7 @@ def attend_sequence(options: Options, operands: Operands) -> tuple[jax.Array, ja
     block = max(_LEAST_BLOCK, -(-reach // 2))
     block = max(1, queries) if known_below(queries, block) else block
     is_dense = block + reach >= keys if is_static(keys) else reach > _MOST_SYMBOLIC_REACH
-    is_long = known_below(_MOST_QUERIES_AT_ONCE, queries) and not any(leading_spec(query, 1))
+    is_long = known_below(_MOST_QUERIES_AT_ONCE, queries)
     if is_dense:
         # Each turn of the loop passes over all the keys, which costs more the wider they are.
         looped = jax.core.max_dim(_LEAST_LOOP_BLOCK, 2 * key.shape[-1])
@@ -93,7 +91,11 @@ def attend_sequence(options: Options, operands: Operands) -> tuple[jax.Array, ja
         extra, width = (0, block + reach) if blocks == 1 else (-(-reach // block), block)
         positions = lower + jnp.arange((blocks + extra) * width)
         near = x.at[positions].get(
-            mode="fill", fill_value=0, unique_indices=True, wrap_negative_indices=False
+            mode="fill",
+            fill_value=0,
+            unique_indices=True,
+            wrap_negative_indices=False,
+            out_sharding=_explicit_sharding(x, positions),
         )
         near = near.reshape(blocks + extra, width, *x.shape[1:])
         return jnp.concatenate([near[i : i + blocks] for i in range(extra + 1)], axis=1)
@@ -139,6 +141,12 @@ def attend_sequence(options: Options, operands: Operands) -> tuple[jax.Array, ja
     results = _one_by_one(attend, arrays) if is_dense and is_long else attend(arrays)
     out, lse = (resize(x.reshape(blocks * block, *x.shape[2:]), queries) for x in results)
     return out, lse.swapaxes(0, 1)
+
+
+def _explicit_sharding(x: jax.Array, positions: jax.Array) -> NamedSharding | None:
+    """JAX cannot work out that of a gather whose positions differ over a sharded batch."""
+    mesh = mesh_of((x, positions))
+    return NamedSharding(mesh, whole_along(x, [0])) if mesh.explicit_axes else None
 
 
 def _one_by_one(

@@ -9,11 +9,14 @@ import numpy as np
 
 from jax_ops._core import checks
 from jax_ops._core.sharding import leading_spec, leave_to_compiler
+from jax_ops._core.split import Split
 
 _NAME = "segment_ids"
 
 
-def parse(ids: Any, batch: tuple[int, ...], queries: int, keys: int) -> tuple[jax.Array, jax.Array]:
+def parse(
+    split: Split, ids: Any, batch: tuple[int, ...], queries: int, keys: int
+) -> tuple[jax.Array, jax.Array]:
     # A list of two rows of numbers is a batch of two, unless there is no batch for it to be.
     is_pair = (
         isinstance(ids, tuple | list)
@@ -32,9 +35,14 @@ def parse(ids: Any, batch: tuple[int, ...], queries: int, keys: int) -> tuple[ja
             raise ValueError(f"{_NAME} must be [..., {length}] for its {name}, got {x.shape}")
         sides.append(checks.broadcast_to(_NAME, x, (*batch, length)))
     if any(x.dtype != jnp.int32 for x in sides):
-        sides = leave_to_compiler(_rank, sides, [leading_spec(x, len(batch)) for x in sides])
+        whole = [split.gather(x, -1) for x in sides]
+        ranks = leave_to_compiler(_rank, whole, [leading_spec(x, len(batch)) for x in whole])
+        sides = [
+            jax.lax.dynamic_slice_in_dim(x, split.start(n), n, -1) if split.is_local else x
+            for x, n in zip(ranks, (queries, keys), strict=False)
+        ]
     if is_pair:
-        sides = [_unmatched_as_padding(*sides), _unmatched_as_padding(*sides[::-1])]
+        sides = [_unmatched_as_padding(split, *pair) for pair in (sides, sides[::-1])]
     return sides[0], sides[-1]
 
 
@@ -68,7 +76,8 @@ def _rank(sides: list[jax.Array]) -> list[jax.Array]:
     return [jnp.where(x < 0, -1, part) for x, part in zip(sides, parts, strict=True)]
 
 
-def _unmatched_as_padding(ids: jax.Array, others: jax.Array) -> jax.Array:
+def _unmatched_as_padding(split: Split, ids: jax.Array, others: jax.Array) -> jax.Array:
     """An id beyond all of the other side's is padding too, as in `(ones, key_is_real)`."""
     least = others.min(-1, keepdims=True, where=others >= 0, initial=np.iinfo(np.int32).max)
-    return jnp.where((least <= ids) & (ids <= others.max(-1, keepdims=True, initial=-1)), ids, -1)
+    most = others.max(-1, keepdims=True, initial=-1)
+    return jnp.where((-split.max(-least) <= ids) & (ids <= split.max(most)), ids, -1)

@@ -51,13 +51,17 @@ def fits_int32(x: np.ndarray) -> bool:
     return bool(x.min(initial=0) >= _INT32.min and x.max(initial=0) <= _INT32.max)
 
 
-def float_array(name: str, value: object) -> jax.Array:
+def float_array(name: str, value: object, or_else: DTypeLike | None = None) -> jax.Array:
     """Python numbers and lists of them may be integers; arrays must hold floats."""
     x = array(name, value)
     if not hasattr(value, "dtype") and not jnp.issubdtype(x.dtype, jnp.inexact):
         x = x * 1.0
-    if x.dtype not in _FLOAT_TYPES:
-        raise TypeError(f"{name} must be float32, bfloat16, float16 or float64, got {x.dtype}")
+    others = [] if or_else is None else [np.dtype(or_else)]
+    if x.dtype not in (*_FLOAT_TYPES, *others):
+        listed = "".join(f"{dtype}, " for dtype in others)
+        raise TypeError(
+            f"{name} must be {listed}float32, bfloat16, float16 or float64, got {x.dtype}"
+        )
     return x
 
 

@@ -1,10 +1,11 @@
 """Helpers for Explicit meshes and `shard_map`, where a sharding is part of an array's type."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import TypeVar
 
 import jax
+import jax.extend
 import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.sharding import NamedSharding, PartitionSpec
@@ -30,13 +31,33 @@ def leave_to_compiler(
         return automatic(operands)
 
 
+def mesh_of(operands: object) -> jax.sharding.AbstractMesh:
+    """That of `jax.set_mesh` or `shard_map`, or else the one that the operands lie on."""
+    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(operands))
+    current = jax.sharding.get_abstract_mesh()
+    return next((mesh for mesh in (current, *meshes) if not mesh.empty), current)
+
+
+def free_auto_axes(mesh: jax.sharding.AbstractMesh) -> tuple[str, ...]:
+    """The mesh's Auto axes, or none under a `vmap`, whose mapped axis they probably divide.
+
+    JAX discourages this query because a cached trace can outlive its answer. Here either answer
+    gives the same values, and a `vmap` that names mesh axes is never served from another's cache.
+    """
+    if mesh.auto_axes and jax.extend.core.unsafe_am_i_under_a_vmap_DO_NOT_USE():
+        return ()
+    return mesh.auto_axes
+
+
 def count_possible_shards(x: jax.Array, axis: int) -> int:
     """Among how many devices the compiler may divide an axis, as far as tracing can tell."""
+    mesh = mesh_of(x)
+    return math.prod(mesh.shape[name] for name in mesh.auto_axes) * count_explicit_shards(x, axis)
+
+
+def count_explicit_shards(x: jax.Array, axis: int) -> int:
     sharding = jax.typeof(x).sharding
-    mesh = jax.sharding.get_abstract_mesh() if sharding.mesh.empty else sharding.mesh
-    return math.prod(
-        mesh.shape[name] for name in (*mesh.auto_axes, *mesh_axes(sharding.spec[axis]))
-    )
+    return math.prod(sharding.mesh.shape[name] for name in mesh_axes(sharding.spec[axis]))
 
 
 def mesh_axes(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
@@ -48,6 +69,11 @@ def leading_spec(x: jax.Array, rank: int) -> PartitionSpec:
     return PartitionSpec(*tuple(jax.typeof(x).sharding.spec)[:rank])
 
 
+def whole_along(x: jax.Array, axes: Container[int]) -> PartitionSpec:
+    spec = leading_spec(x, x.ndim)
+    return spec.update(partitions=[None if i in axes else s for i, s in enumerate(spec)])
+
+
 def broadcast_over_batch(
     x: jax.Array, batch: tuple[int, ...], core_rank: int, like: jax.Array
 ) -> jax.Array:
@@ -56,6 +82,7 @@ def broadcast_over_batch(
     spec = leading_spec(like, len(batch))
     if x.shape == shape or like.shape[: len(batch)] != batch or not any(spec):
         return jnp.broadcast_to(x, shape)
+    spec = PartitionSpec(*spec, *leading_spec(x, x.ndim)[x.ndim - core_rank :])
     return jnp.broadcast_to(
         x, shape, out_sharding=NamedSharding(jax.typeof(like).sharding.mesh, spec)
     )

@@ -8,10 +8,11 @@ from jax.typing import ArrayLike
 from jax_ops._core.dispatch import Operator
 from jax_ops._core.implementation import Implementation
 from jax_ops._core.modes import standard_modes
-from jax_ops._losses import kernels, linear, linear_reference, models, reference
+from jax_ops._core.split import AxisName
+from jax_ops._losses import kernels, linear, linear_reference, models, reference, shares
 from jax_ops._losses.arguments import Arguments, LinearOperands, Operands, Reduction, parse_rows
 
-_logits_operator = Operator(kernels.compute, reference.compute)
+_logits_operator = Operator(shares.divided(kernels.compute), shares.divided(reference.compute))
 _hidden_operator = Operator(linear.compute, linear_reference.compute)
 
 
@@ -22,7 +23,9 @@ def _from_logits(name: str, parsed: Arguments, *logits: jax.Array) -> Any:
 def _from_hidden(name: str, parsed: Arguments, chunk_size: int | None, *both: models.Model) -> Any:
     operands = LinearOperands(parsed.factors, *both[0]).with_models(both)
     shown = [x for model in both for x in model[:2]]
-    return _hidden_operator(name, shown, parsed.in_chunks(chunk_size).options, operands)
+    options = parsed.in_chunks(chunk_size).options
+    options = options._replace(row_spec=linear_reference.divide_rows(options, operands))
+    return _hidden_operator(name, shown, options, operands)
 
 
 @standard_modes()
@@ -37,6 +40,7 @@ def cross_entropy(
     logits_soft_cap: float | None = None,
     reduction: Reduction = "mean",
     return_aux: bool = False,
+    axis_name: AxisName = None,
     implementation: Implementation = None,
 ) -> Any:
     """The softmax cross-entropy of integer labels.
@@ -57,13 +61,15 @@ def cross_entropy(
         weights, or 0 when that is 0).
       return_aux: Also return a named tuple of `[...]` arrays, which are not weighted: `logsumexp`
         and `entropy` of `x`, both differentiable, and `prediction`, the first largest class.
+      axis_name: The mesh axis that divides the classes. An Explicit mesh needs none. Inside
+        `shard_map` the logits are this device's share, and labels count from the first share.
       implementation: `"cuda"`, `"xla"`, or None for the kernel on an NVIDIA GPU and XLA elsewhere.
 
     Returns:
       The loss, in float32 (float64 for float64 logits); or `(loss, aux)`.
     """
     student = models.parse_logits("logits", logits)
-    parsed = parse_rows(student, temperature, weights, labels, reduction, implementation)
+    parsed = parse_rows(student, temperature, weights, labels, reduction, axis_name, implementation)
     parsed = parsed.against_labels(label_smoothing, z_loss, logits_soft_cap, return_aux)
     return _from_logits("cross_entropy", parsed, student)
 
@@ -83,6 +89,7 @@ def linear_cross_entropy(
     logits_soft_cap: float | None = None,
     reduction: Reduction = "mean",
     return_aux: bool = False,
+    axis_name: AxisName = None,
     implementation: Implementation = None,
 ) -> Any:
     """`cross_entropy` of `hidden @ head + head_bias`, without holding all the logits.
@@ -99,7 +106,7 @@ def linear_cross_entropy(
     The other arguments and the result are those of `cross_entropy`.
     """
     student = models.parse_model("", hidden, head, "head_bias", head_bias)
-    parsed = parse_rows(student, temperature, weights, labels, reduction, implementation)
+    parsed = parse_rows(student, temperature, weights, labels, reduction, axis_name, implementation)
     parsed = parsed.against_labels(label_smoothing, z_loss, logits_soft_cap, return_aux)
     return _from_hidden("linear_cross_entropy", parsed, chunk_size, student)
 
@@ -117,6 +124,7 @@ def distillation_loss(
     student_soft_cap: float | None = None,
     teacher_soft_cap: float | None = None,
     reduction: Reduction = "mean",
+    axis_name: AxisName = None,
     implementation: Implementation = None,
 ) -> jax.Array:
     """The divergence between two models' softmaxes, with an optional hard-label cross-entropy.
@@ -139,13 +147,15 @@ def distillation_loss(
       teacher_soft_cap: The same for the teacher.
       reduction: `"none"` (weighted rows), `"sum"`, or `"mean"` (the sum over the sum of the
         weights, or 0 when that is 0).
+      axis_name: The mesh axis that divides the classes. An Explicit mesh needs none. Inside
+        `shard_map` the logits are this device's share, and labels count from the first share.
       implementation: `"cuda"`, `"xla"`, or None for the kernel on an NVIDIA GPU and XLA elsewhere.
 
     Returns:
       The loss, in float32 (float64 for float64 logits).
     """
     student, teacher = models.parse_logits_pair(student_logits, teacher_logits)
-    parsed = parse_rows(student, temperature, weights, labels, reduction, implementation)
+    parsed = parse_rows(student, temperature, weights, labels, reduction, axis_name, implementation)
     parsed = parsed.against_teacher(beta, hard_weight, student_soft_cap, teacher_soft_cap)
     return _from_logits("distillation_loss", parsed, student, teacher)
 
@@ -168,6 +178,7 @@ def linear_distillation_loss(
     student_soft_cap: float | None = None,
     teacher_soft_cap: float | None = None,
     reduction: Reduction = "mean",
+    axis_name: AxisName = None,
     implementation: Implementation = None,
 ) -> jax.Array:
     """`distillation_loss` of `hidden @ head + bias` for each model, without holding all the logits.
@@ -187,7 +198,7 @@ def linear_distillation_loss(
         models.parse_model("student_", student_hidden, student_head, "student_bias", student_bias),
         models.parse_model("teacher_", teacher_hidden, teacher_head, "teacher_bias", teacher_bias),
     )
-    parsed = parse_rows(student, temperature, weights, labels, reduction, implementation)
+    parsed = parse_rows(student, temperature, weights, labels, reduction, axis_name, implementation)
     parsed = parsed.against_teacher(beta, hard_weight, student_soft_cap, teacher_soft_cap)
     return _from_hidden("linear_distillation_loss", parsed, chunk_size, student, teacher)
 
@@ -206,6 +217,7 @@ def top_k_distillation_loss(
     hard_weight: ArrayLike = 0.0,
     student_soft_cap: float | None = None,
     reduction: Reduction = "mean",
+    axis_name: AxisName = None,
     implementation: Implementation = None,
 ) -> jax.Array:
     """`distillation_loss` from a teacher of which only some classes are known.
@@ -225,7 +237,7 @@ def top_k_distillation_loss(
     The other arguments and the result are those of `distillation_loss`.
     """
     student = models.parse_logits("student_logits", student_logits)
-    parsed = parse_rows(student, temperature, weights, labels, reduction, implementation)
+    parsed = parse_rows(student, temperature, weights, labels, reduction, axis_name, implementation)
     parsed = parsed.against_teacher(beta, hard_weight, student_soft_cap)
     parsed = parsed.with_list(teacher_log_probs, teacher_ids, renormalize)
     return _from_logits("top_k_distillation_loss", parsed, student)
@@ -248,6 +260,7 @@ def linear_top_k_distillation_loss(
     hard_weight: ArrayLike = 0.0,
     student_soft_cap: float | None = None,
     reduction: Reduction = "mean",
+    axis_name: AxisName = None,
     implementation: Implementation = None,
 ) -> jax.Array:
     """`top_k_distillation_loss` of `hidden @ head + head_bias`, without holding all the logits.
@@ -255,7 +268,7 @@ def linear_top_k_distillation_loss(
     The hidden states, the head, its bias and `chunk_size` are as for `linear_cross_entropy`.
     """
     student = models.parse_model("student_", student_hidden, student_head, "head_bias", head_bias)
-    parsed = parse_rows(student, temperature, weights, labels, reduction, implementation)
+    parsed = parse_rows(student, temperature, weights, labels, reduction, axis_name, implementation)
     parsed = parsed.against_teacher(beta, hard_weight, student_soft_cap)
     parsed = parsed.with_list(teacher_log_probs, teacher_ids, renormalize)
     return _from_hidden("linear_top_k_distillation_loss", parsed, chunk_size, student)

@@ -8,11 +8,13 @@ from typing import Annotated, Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from jax_ops._core import checks
 from jax_ops._core.buffers import Buffer
 from jax_ops._core.implementation import Implementation, resolve
+from jax_ops._core.split import AxisName, Split
 from jax_ops._core.symbolic import is_static
 from jax_ops._losses.models import Model
 
@@ -38,6 +40,10 @@ class Options(NamedTuple):
     """The caller left their size to us."""
     padding: int = 0
     """So many of the last classes only align the rows."""
+    split: Split = Split()
+    """Of the classes."""
+    row_spec: PartitionSpec = PartitionSpec()
+    """The mesh axes over which each device chunks its own rows."""
 
 
 _PerRow = Annotated[jax.Array, Buffer("", shared=True)]
@@ -100,11 +106,15 @@ def parse_rows(
     weights: ArrayLike | None,
     labels: ArrayLike | None,
     reduction: Reduction,
+    axis_name: AxisName,
     implementation: Implementation,
 ) -> "Arguments":
     """What every loss takes."""
     shape = student.logits_shape if isinstance(student, Model) else student.shape
-    rows, dtype = shape[:-1], checks.sum_type(jax.tree.leaves(student)[0])
+    by_class = student.head if isinstance(student, Model) else student
+    rows, dtype, split = shape[:-1], checks.sum_type(by_class), Split.of(axis_name, by_class, -1)
+    split.check_divides(shape[-1], "classes")
+    shape = *rows, split.whole(shape[-1])
     factors = Factors(
         _scalar("temperature", temperature, dtype, *checks.divisor_range(dtype)),
         jnp.ones((1,) * len(rows), dtype) if weights is None else _weights(weights, rows, dtype),
@@ -114,6 +124,7 @@ def parse_rows(
         checks.choice("reduction", reduction, ("none", "sum", "mean")),
         weights is not None,
         resolve(implementation),
+        split=split,
     )
     is_read = None
     if checks.is_concrete((labels, weights)) and is_static(shape[-1]):
@@ -131,6 +142,7 @@ class Arguments:
     options: Options
     factors: Factors
     shape: tuple[int, ...]
+    """Of the logits, with the classes of all devices."""
     is_read: np.ndarray | None
     """Whether each row has a weight, if that is known. The others may hold anything."""
 
@@ -205,7 +217,7 @@ class Arguments:
         )
 
     def in_chunks(self, chunk_size: int | None) -> "Arguments":
-        size = _parse_chunk_size(chunk_size, self.shape[-1])
+        size = _parse_chunk_size(chunk_size, self.shape[-1] // self.options.split.count)
         return self._with(
             self.options._replace(chunk_size=size, may_join_chunks=chunk_size is None), self.factors
         )

@@ -47,7 +47,7 @@ def _inputs(operands: LinearOperands) -> _Inputs:
 def _is_faster(options: Options, operands: LinearOperands) -> bool:
     """Than XLA's products with a pass over each chunk, on this machine's GPU."""
     *rows, width = operands.student_hidden.shape
-    if operands.factors.hard_weight is not None or not is_static(*rows, width):
+    if operands.factors.hard_weight is not None or options.split or not is_static(*rows, width):
         return False
     if math.prod(rows) < 2 * width:  # A copy of the head would cost more than that pass.
         return False

@@ -12,11 +12,13 @@ from jax_ops._core.buffers import Buffer
 from jax_ops._core.checks import sum_type
 from jax_ops._core.gradient import Wanted, can_scale_later, differentiable, scale_gradients
 from jax_ops._core.primitive import Extents, Kernel
-from jax_ops._losses import reference
+from jax_ops._core.sharding import vary_together
+from jax_ops._losses import reference, shares
 from jax_ops._losses.arguments import SCALARS, Factors, Operands, Options
 from jax_ops._losses.reference import Aux, Loss, Terms
 
 _Term = Annotated[jax.Array | None, Buffer("", optional=True)]
+_PARTIAL_SUMS = 8
 _Gradient = Annotated[jax.Array | None, Buffer("v", optional=True)]
 
 
@@ -48,9 +50,19 @@ class Seeds(NamedTuple):
         return sum(((seed * x).sum() for seed, x in pairs if seed is not None), total)
 
 
+class _Gathered(NamedTuple):
+    """What the devices that divide the classes have learnt from each other."""
+
+    all_moments: Annotated[jax.Array | None, Buffer("nw")] = None
+    all_mixtures: Annotated[jax.Array | None, Buffer("nw")] = None
+    label_logit: Annotated[jax.Array | None, Buffer("")] = None
+    listed_logits: Annotated[jax.Array | None, Buffer("k")] = None
+
+
 class _Inputs(NamedTuple):
     operands: Operands
     seeds: Seeds
+    gathered: _Gathered = _Gathered()
     known_peak: Annotated[jax.Array | None, Buffer("")] = None
     known_mass: Annotated[jax.Array | None, Buffer("")] = None
 
@@ -66,6 +78,8 @@ class Results(NamedTuple):
     peak: _Term = None
     mass: _Term = None
     """The softmax's sum, relative to the peak. With both, a gradient takes one pass."""
+    partial: Annotated[jax.Array | None, Buffer("w")] = None
+    """Of a pass over one device's classes. `run_kernel` keeps the moments of all devices here."""
 
     @property
     def terms(self) -> Terms:
@@ -92,13 +106,50 @@ def _row_reference(options: Options, inputs: _Inputs, _: Extents) -> Results:
     if factors.hard_weight is None:
         peak, x = reference.below_peak(options, student, factors)
         results = results._replace(peak=peak, mass=jnp.exp(x).sum(-1))
-    return results._replace(student_grad=student_grad, teacher_grad=teacher_grad)
+    results = results._replace(student_grad=student_grad, teacher_grad=teacher_grad)
+    return vary_together(results) if options.split else results
+
+
+def _pass_reference(_: Options, inputs: _Inputs, extents: Extents) -> Results:
+    """Only kernels read a partial result: `_row_reference` has collectives of its own."""
+    return Results(partial=jnp.zeros_like(inputs.operands.student, shape=extents["w"]))
 
 
 @functools.cache
 def _kernel(name: str, spent: str | None) -> Kernel[Options, _Inputs, Results]:
     aliases = {"student_grad": spent} if spent else {}
     return Kernel(f"jax_ops_{name}_v1", Results, _row_reference, aliases=aliases)
+
+
+@functools.cache
+def _pass_kernel(name: str) -> Kernel[Options, _Inputs, Results]:
+    return Kernel(f"jax_ops_{name}_v1", Results, _pass_reference)
+
+
+def _gather(
+    name: str,
+    options: Options,
+    operands: Operands,
+    gradients: Container[str],
+    moments: jax.Array | None,
+) -> _Gathered:
+    """Makes the passes before the last, each over this device's classes."""
+    student, teacher, factors = operands = jax.lax.stop_gradient(operands)
+    words = _PARTIAL_SUMS * sum_type(student).itemsize // 4
+
+    def run_pass(known: _Gathered) -> jax.Array:
+        inputs = _Inputs(operands, Seeds(), known)
+        partial = _pass_kernel(name)(options, inputs, {"partial": jnp.int32}, w=words).partial
+        assert partial is not None
+        return options.split.gather(partial[..., None, :], -2)
+
+    moments = run_pass(_Gathered()) if moments is None else moments
+    # The first model of a KL divergence needs that pass for a gradient of 32 bits or more.
+    role, first = ("student", student) if options.beta == 1 else ("teacher", teacher)
+    is_fine = first is not None and role in gradients and first.dtype.itemsize > 2
+    has_second_pass = teacher is not None and (0 < options.beta < 1 or is_fine)
+    mixtures = run_pass(_Gathered(moments)) if has_second_pass else None
+    return _Gathered(moments, mixtures, *shares.single_logits(options.split, student, factors))
 
 
 def term_types(options: Options, factors: Factors, dtype: DTypeLike) -> dict[str, DTypeLike | None]:
@@ -138,11 +189,17 @@ def run_kernel(
     else:
         types["teacher_grad"] = teacher.dtype if "teacher" in gradients else None
         is_free = logits_are_spent and student.dtype == teacher.dtype
-        kernel = _kernel("distillation", "teacher" if is_free else None)
+        name = "distillation"
+        kernel = _kernel(name, "teacher" if is_free else None)
+    operands = Operands(student, teacher, factors)
+    if options.split:
+        gathered = _gather(name, options, operands, gradients, forward.partial if forward else None)
+        results = kernel(options, _Inputs(operands, seeds, gathered), types)
+        return results._replace(partial=gathered.all_moments if keeps_moments else None)
     if keeps_moments and factors.hard_weight is None:
         types["peak"] = types["mass"] = sum_type(student)
     moments = (forward.peak, forward.mass) if forward else ()
-    return kernel(options, _Inputs(Operands(student, teacher, factors), seeds, *moments), types)
+    return kernel(options, _Inputs(operands, seeds, _Gathered(), *moments), types)
 
 
 def factor_gradients(
@@ -215,4 +272,5 @@ _loss = differentiable(_forward, _backward)
 @functools.partial(jax.jit, static_argnums=0)
 def compute(options: Options, operands: Operands) -> Loss:
     factors = reference.settle(options, operands.factors, operands.student.shape)
+    factors = shares.localise(options.split, factors, operands.student.shape[-1])
     return _loss(options, operands._replace(factors=factors))

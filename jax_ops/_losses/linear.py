@@ -56,9 +56,9 @@ def _pad_classes(options: Options, operands: LinearOperands) -> tuple[Options, L
     def pad(x: jax.Array) -> jax.Array:
         return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, padding)])
 
-    # An index that is out of range must stay so.
+    # An index past the classes must keep its meaning: bad, or another device's.
     labels, ids = jax.tree.map(
-        lambda x: jnp.where(x < classes, x, classes + padding),
+        lambda x: jnp.where(x < classes, x, jnp.maximum(x, x.clip(max=classes + 1) + padding)),
         (factors.labels, factors.teacher_ids),
     )
     models = [Model(x.hidden, *jax.tree.map(pad, x[1:])) for x in operands.models]

@@ -11,12 +11,18 @@ from jax.sharding import PartitionSpec
 
 from jax_ops._core.checks import sum_type
 from jax_ops._core.sharding import (
+    free_auto_axes,
     leading_spec,
     leave_to_compiler,
+    mesh_axes,
+    mesh_of,
+    vary_together,
 )
+from jax_ops._core.split import Split, on_shares
 from jax_ops._core.sums import product
-from jax_ops._core.symbolic import resize
+from jax_ops._core.symbolic import is_static, resize
 from jax_ops._losses import reference as from_logits
+from jax_ops._losses import shares
 from jax_ops._losses.arguments import SCALARS, LinearOperands, Operands, Options
 from jax_ops._losses.models import Model
 from jax_ops._losses.reference import Loss, Terms
@@ -83,9 +89,9 @@ def row_terms(options: Options, operands: LinearOperands) -> Terms:
     """As `reference.row_terms`, for arranged operands."""
     # Widened outside the loop, so that the heads' gradients accumulate in the sum type.
     dtype = sum_type(operands.student_head)
-    operands = operands.with_models(
-        [x._replace(head=x.head.astype(dtype)) for x in operands.models]
-    )
+    models = [x._replace(head=x.head.astype(dtype)) for x in operands.models]
+    # And under `shard_map`, so that they are added up between the devices only once.
+    operands = vary_together(operands.with_models(models))
 
     def rounded_logits(model: Model) -> jax.Array:
         """Some back ends would skip this rounding, and so give another loss than the rest."""
@@ -102,20 +108,68 @@ def row_terms(options: Options, operands: LinearOperands) -> Terms:
     return jax.tree.map(jnp.transpose, jax.lax.map(chunk_terms, jnp.arange(chunks)))
 
 
+def divide_rows(options: Options, operands: LinearOperands) -> PartitionSpec:
+    """The mesh axes over which each device should chunk its own rows.
+
+    The compiler would add up the head's gradient between the devices once for every chunk. An Auto
+    axis does not show what it divides, so it gets the first of the rows' axes that it can.
+    Call this outside the operator's `jit`, whose cache does not know of a `vmap`.
+    """
+    hidden, mesh = operands.student_hidden, mesh_of(operands)
+    rows, count = list(hidden.shape[:-1]), Chunks.of(options, operands).count
+    if mesh.manual_axes or not is_static(*rows, count) or count == 1:
+        return PartitionSpec()
+    entries: list[tuple[str, ...]] = [()] * len(rows)
+    given = [
+        (name, [i]) for i, x in enumerate(leading_spec(hidden, len(rows))) for name in mesh_axes(x)
+    ]
+    for name, places in [*given, *((name, range(len(rows))) for name in free_auto_axes(mesh))]:
+        size = mesh.shape[name]
+        i = next((i for i in places if rows[i] % size == 0), None)
+        if i is not None and size > 1 and name not in options.split.names:
+            rows[i], entries[i] = rows[i] // size, (*entries[i], name)
+    return PartitionSpec(*entries)
+
+
 def in_chunks(
     loss: Callable[[Options, LinearOperands], Loss], options: Options, operands: LinearOperands
 ) -> Loss:
-    """Runs a loss that takes settled and arranged operands."""
-    chunks = Chunks.of(options, operands)
+    """Runs a loss that takes settled and arranged operands, on each device's share of them."""
+    split, row_spec = options.split, options.row_spec
+    row_names = tuple(name for entry in row_spec for name in mesh_axes(entry))
+    names = row_names + (() if split.is_local else split.names)
+
+    def of_share(share: LinearOperands) -> Loss:
+        chunks = Chunks.of(options, share)
+        factors = shares.localise(split.local(), share.factors, share.student_head.shape[1])
+        arranged = map_rows(chunks.arrange, share._replace(factors=factors))
+        result = split.local().sum(loss(options._replace(split=split.local()), arranged))
+        return jax.tree.map(
+            lambda x: chunks.join(x) if x.ndim else jax.lax.psum(x, row_names), result
+        )
 
     def run(operands: LinearOperands) -> Loss:
         factors = from_logits.settle(options, operands.factors, operands.models[0].logits_shape)
-        result = loss(options, map_rows(chunks.arrange, operands._replace(factors=factors)))
-        return jax.tree.map(lambda x: chunks.join(x) if x.ndim else x, result)
+        operands = operands._replace(factors=factors)
+        if not names:
+            return of_share(operands)
+        specs = _specs(split, row_spec, operands)
+        return on_shares(of_share, names, operands, specs, shares.result_specs(options, row_spec))
 
-    by_row = leading_spec(operands.student_hidden, len(chunks.rows))
-    spec = by_row if options.reduction == "none" else PartitionSpec()
-    return leave_to_compiler(run, operands, (spec, by_row) if options.return_aux else spec)
+    by_row = leading_spec(operands.student_hidden, operands.student_hidden.ndim - 1)
+    return leave_to_compiler(run, operands, shares.result_specs(options, by_row))
+
+
+def _specs(split: Split, row_spec: PartitionSpec, operands: LinearOperands) -> LinearOperands:
+    def spec(x: jax.Array) -> PartitionSpec:
+        pairs = zip(row_spec, x.shape, strict=False)  # Rows may share a weight, or a scalar.
+        return PartitionSpec(*(None if size == 1 else entry for entry, size in pairs))
+
+    models = [
+        Model._make((spec(x.hidden), *jax.tree.map(lambda y: split.spec(y, -1), x[1:])))
+        for x in operands.models
+    ]
+    return operands._replace(factors=jax.tree.map(spec, operands.factors)).with_models(models)
 
 
 def _loss(options: Options, operands: LinearOperands) -> Loss:

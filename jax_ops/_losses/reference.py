@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from jax_ops._core.checks import divisor_range, sum_type
+from jax_ops._core.split import Split
 from jax_ops._core.sums import divide_or_zero, rescale
 from jax_ops._core.symbolic import is_static
-from jax_ops._losses import top_k
+from jax_ops._losses import shares, top_k
 from jax_ops._losses.arguments import Factors, Operands, Options
 
 
@@ -41,6 +42,7 @@ class Terms(NamedTuple):
 @functools.partial(jax.jit, static_argnums=0)
 def compute(options: Options, operands: Operands) -> Loss:
     factors = settle(options, operands.factors, operands.student.shape)
+    factors = shares.localise(options.split, factors, operands.student.shape[-1])
     return finish(options, factors, row_terms(options, operands._replace(factors=factors)))
 
 
@@ -57,7 +59,8 @@ def settle(options: Options, factors: Factors, shape: tuple[int, ...]) -> Factor
         weights = divide_or_zero(weights, total)
     ids, log_probs = factors.teacher_ids, factors.teacher_log_probs
     if ids is not None and log_probs is not None:
-        log_probs = top_k.teacher_outcomes(log_probs, ids, shape[-1], options.renormalize)
+        classes = options.split.whole(shape[-1])
+        log_probs = top_k.teacher_outcomes(log_probs, ids, classes, options.renormalize)
 
     def within(least: float, most: float, x: jax.Array | None) -> Any:
         """A traced option cannot raise."""
@@ -92,7 +95,7 @@ def finish(options: Options, factors: Factors, terms: Terms) -> Loss:
         rows = _mix(factors.hard_weight, soft, hard)
     rows = factors.weights * rows
     loss = rows if options.reduction == "none" else rows.sum()
-    return loss if aux is None else (loss, aux)
+    return options.split.on_first(loss if aux is None else (loss, aux))
 
 
 def row_terms(options: Options, operands: Operands) -> Terms:
@@ -110,7 +113,7 @@ def below_peak(
 ) -> tuple[jax.Array, jax.Array]:
     """Each row's largest capped logit, and the logits less that, over the temperature."""
     capped = _prepare(logits, factors.weights == 0, options.student_soft_cap)
-    top = jax.lax.stop_gradient(jnp.maximum(capped.max(-1), jnp.finfo(capped.dtype).min))
+    top = options.split.max(jnp.maximum(capped.max(-1), jnp.finfo(capped.dtype).min))
     return top, _divide(capped - top[..., None], factors.temperature)
 
 
@@ -119,21 +122,30 @@ def _against_labels(
 ) -> Terms:
     assert factors.labels is not None
     (top, x), classes = below_peak(options, logits, factors), logits.shape[-1]
-    exponentials = jnp.exp(x)
-    total = exponentials.sum(-1)
+    split, exponentials, own = options.split, jnp.exp(x), classes - options.padding
+    total = split.sum(exponentials.sum(-1))
     logsumexp = top / factors.temperature + jnp.log(total)
-    chosen = _at_labels(x, factors.labels)
+    chosen = _at_labels(split, x, factors.labels)
     if factors.label_smoothing is not None:
-        chosen = _mix(factors.label_smoothing, chosen, x[..., : classes - options.padding].mean(-1))
+        mean = split.sum(x[..., :own].mean(-1)) / split.count
+        chosen = _mix(factors.label_smoothing, chosen, mean)
     loss = jnp.log(total) - chosen
     if factors.z_loss is not None:
         loss += factors.z_loss * logsumexp**2
-    loss = _spoil(loss, ~unread & (factors.labels >= classes))
+    loss = _spoil(loss, ~unread & shares.is_bad_label(split, factors.labels, classes))
     if not options.return_aux:
         return Terms(None, loss)
-    entropy = jnp.log(total) - (exponentials * jnp.where(exponentials == 0, 0, x)).sum(-1) / total
-    prediction = jnp.where(jnp.isnan(logits), -jnp.inf, logits).argmax(-1).astype(jnp.int32)
-    return Terms(None, loss, Aux(logsumexp, entropy, prediction))
+    depth = split.sum((exponentials * jnp.where(exponentials == 0, 0, x)).sum(-1))
+    entropy = jnp.log(total) - depth / total
+    return Terms(None, loss, Aux(logsumexp, entropy, _first_largest(split, logits, own)))
+
+
+def _first_largest(split: Split, logits: jax.Array, own: int) -> jax.Array:
+    logits = jnp.where(jnp.isnan(logits), -jnp.inf, logits)
+    first, top = logits.argmax(-1).astype(jnp.int32), logits.max(-1)
+    if not split:
+        return first
+    return -split.max(-jnp.where(top == split.max(top), split.start(own) + first, split.whole(own)))
 
 
 def _against_teacher(
@@ -143,7 +155,7 @@ def _against_teacher(
     factors: Factors,
     unread: jax.Array,
 ) -> Terms:
-    labels, ids = factors.labels, factors.teacher_ids
+    labels, ids, split = factors.labels, factors.teacher_ids, options.split
     student = _prepare(student, unread, options.student_soft_cap)
 
     def if_shared(x: jax.Array) -> jax.Array:
@@ -153,32 +165,35 @@ def _against_teacher(
         return jnp.where(factors.hard_weight == 1, jax.lax.stop_gradient(x), x)
 
     temperature = if_shared(factors.temperature)
-    log_q = _log_softmax(if_shared(student), temperature)
-    is_bad = jnp.asarray(False if labels is None else labels >= student.shape[-1])
+    log_q = _log_softmax(split, if_shared(student), temperature)
+    classes = student.shape[-1]
+    is_bad = jnp.asarray(False if labels is None else shares.is_bad_label(split, labels, classes))
     if teacher is None:
         assert ids is not None and factors.teacher_log_probs is not None
-        log_q, has_bad_ids = top_k.student_outcomes(log_q, ids)
+        log_q, has_bad_ids = top_k.student_outcomes(split, log_q, ids)
         log_p = jnp.where(
             unread[..., None], jax.lax.stop_gradient(log_q), factors.teacher_log_probs
         )
         is_bad |= has_bad_ids
     else:
         teacher = _prepare(teacher, unread, options.teacher_soft_cap)
-        log_p = _log_softmax(if_shared(teacher), temperature)
+        log_p = _log_softmax(split, if_shared(teacher), temperature)
     if options.beta == 0:
         divergence = _kl(log_p, log_q)
     elif options.beta == 1:
         divergence = _kl(log_q, log_p)
     else:
         divergence = _jensen_shannon(log_p, log_q, options.beta)
-    hard = None if labels is None else -_at_labels(jax.nn.log_softmax(student), labels)
+    if teacher is not None:  # Every device has all the outcomes of a list.
+        divergence = split.sum(divergence)
+    hard = None if labels is None else -_at_labels(split, _log_softmax(split, student), labels)
     terms = Terms(temperature**2 * divergence, hard)
     return jax.tree.map(lambda x: _spoil(x, is_bad & ~unread), terms)
 
 
-def _at_labels(x: jax.Array, labels: jax.Array) -> jax.Array:
+def _at_labels(split: Split, x: jax.Array, labels: jax.Array) -> jax.Array:
     """Not a gather, whose gradient is a scatter."""
-    return jnp.where(jnp.arange(x.shape[-1]) == labels[..., None], x, 0).sum(-1)
+    return split.sum(jnp.where(jnp.arange(x.shape[-1]) == labels[..., None], x, 0).sum(-1))
 
 
 def _spoil(term: jax.Array, is_bad: jax.Array) -> jax.Array:
@@ -201,10 +216,13 @@ def _divide(shifted: jax.Array, temperature: jax.Array) -> jax.Array:
     )
 
 
-def _log_softmax(logits: jax.Array, temperature: jax.Array) -> jax.Array:
+def _log_softmax(
+    split: Split, logits: jax.Array, temperature: jax.Array | None = None
+) -> jax.Array:
     # The maximum goes first, so that dividing large logits does not round their differences.
-    scaled = _divide(logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True)), temperature)
-    return scaled - jnp.log(jnp.exp(scaled).sum(-1, keepdims=True))
+    shifted = logits - split.max(logits.max(-1, keepdims=True))
+    scaled = shifted if temperature is None else _divide(shifted, temperature)
+    return scaled - jnp.log(split.sum(jnp.exp(scaled).sum(-1, keepdims=True)))
 
 
 def _kl(log_a: jax.Array, log_b: jax.Array) -> jax.Array:

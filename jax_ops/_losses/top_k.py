@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_ops._core.sharding import leading_spec, leave_to_compiler
+from jax_ops._core.split import Split
 
 
 def teacher_outcomes(
@@ -22,21 +23,23 @@ def teacher_outcomes(
     return jnp.where(log_rest == -jnp.inf, jax.nn.log_softmax(outcomes), outcomes)
 
 
-def student_outcomes(log_q: jax.Array, ids: jax.Array) -> list[jax.Array]:
+def student_outcomes(split: Split, log_q: jax.Array, ids: jax.Array) -> list[jax.Array]:
     """Also whether each row has an id that is out of range, or repeated."""
     spec = leading_spec(log_q, log_q.ndim - 1)
-    return leave_to_compiler(lambda x: _student_outcomes(*x), (log_q, ids), [spec, spec])
+    return leave_to_compiler(lambda x: _student_outcomes(split, *x), (log_q, ids), [spec, spec])
 
 
-def _student_outcomes(log_q: jax.Array, ids: jax.Array) -> list[jax.Array]:
+def _student_outcomes(split: Split, log_q: jax.Array, ids: jax.Array) -> list[jax.Array]:
     places = jnp.where(ids < 0, log_q.shape[-1], ids)
-    listed = jnp.take_along_axis(log_q, places, -1, mode="fill", fill_value=-jnp.inf)
+    listed = jnp.take_along_axis(log_q, places, -1, mode="fill", fill_value=0)
+    listed = jnp.where(ids < 0, -jnp.inf, split.sum(listed))
     mark = jnp.vectorize(lambda x, at: x.at[at].set(True, mode="drop"), signature="(v),(k)->(v)")
     is_listed = mark(jnp.zeros_like(log_q, bool), places)
     # A sum of its own, since 1 less the list's would lose a tiny rest.
     others = jnp.where(is_listed, -jnp.inf, log_q)
-    top = jax.lax.stop_gradient(others.max(-1, keepdims=True))
+    top = split.max(others.max(-1, keepdims=True))
     is_empty = top == -jnp.inf
-    total = jnp.exp(others - jnp.where(is_empty, 0, top)).sum(-1, keepdims=True)
+    total = split.sum(jnp.exp(others - jnp.where(is_empty, 0, top)).sum(-1, keepdims=True))
     rest = top + jnp.log(jnp.where(is_empty, 1, total))
-    return [jnp.concatenate([listed, rest], -1), is_listed.sum(-1) != (ids >= 0).sum(-1)]
+    found = split.sum(is_listed.sum(-1))
+    return [jnp.concatenate([listed, rest], -1), found != (ids >= 0).sum(-1)]

@@ -9,10 +9,13 @@ from jax_ops._core import checks
 from jax_ops._core.dispatch import Operator
 from jax_ops._core.implementation import Implementation
 from jax_ops._core.modes import standard_modes
-from jax_ops._pooling import arguments, geometry, kernels, reference
+from jax_ops._core.split import AxisName
+from jax_ops._pooling import arguments, geometry, kernels, reference, shares
 from jax_ops._pooling.geometry import Padding, Sizes
 
-_operator = Operator(kernels.compute, reference.compute, kernels.preview)
+_operator = Operator(
+    shares.divided(kernels.compute), shares.divided(reference.compute), kernels.preview
+)
 
 
 @standard_modes()
@@ -27,6 +30,7 @@ def avg_pool(
     *,
     dilation: Sizes = 1,
     channels_last: bool = False,
+    axis_name: AxisName = None,
     implementation: Implementation = None,
 ) -> jax.Array:
     """The mean of each window over one to three axes, with PyTorch's values.
@@ -44,6 +48,7 @@ def avg_pool(
       dilation: The distance between a window's elements, as in ONNX: an integer, or one for each
         axis.
       channels_last: Whether the last axis holds channels. Neither layout is transposed.
+      axis_name: The mesh axis that divides the first pooled axis. An Explicit mesh needs none.
       implementation: `"cuda"`, `"xla"`, or None for the kernel on an NVIDIA GPU and XLA elsewhere.
 
     Returns:
@@ -61,6 +66,7 @@ def avg_pool(
         divisor_override,
         dilation,
         channels_last,
+        axis_name,
         implementation,
     )
     return _operator("avg_pool", [x], options, x)
@@ -104,6 +110,7 @@ def avg_pool3d(
     divisor_override: float | None = None,
     *,
     layout: str = "NCDHW",
+    axis_name: AxisName = None,
     implementation: Implementation = None,
 ) -> jax.Array:
     """The mean of each window of a volume, with PyTorch's values.
@@ -119,6 +126,7 @@ def avg_pool3d(
       count_include_pad: Whether padding counts in the divisor.
       divisor_override: Divide every sum by this instead.
       layout: `"NCDHW"` or `"NDHWC"`. Neither is transposed.
+      axis_name: The mesh axis that divides the depth. An Explicit mesh needs none.
       implementation: `"cuda"`, `"xla"`, or None for the kernel on an NVIDIA GPU and XLA elsewhere.
 
     Returns:
@@ -137,6 +145,7 @@ def avg_pool3d(
         divisor_override,
         1,
         channels_last,
+        axis_name,
         implementation,
     )
     return _operator("avg_pool3d", [x], options, x)

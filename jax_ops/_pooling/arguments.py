@@ -8,6 +8,7 @@ import jax
 
 from jax_ops._core import checks
 from jax_ops._core.implementation import Implementation, resolve
+from jax_ops._core.split import AxisName, Split
 from jax_ops._core.symbolic import is_static, known_below
 from jax_ops._pooling import geometry
 from jax_ops._pooling.geometry import Axis, Padding, Sizes
@@ -32,10 +33,15 @@ class Options(NamedTuple):
     divisor_override: float = 0.0
     """0 for none."""
     implementation: Implementation = None
+    split: Split = Split()
+    """Of the first pooled axis, whose sizes above are those of all the shares together."""
 
     @property
     def axes(self) -> list[Axis]:
         return list(map(Axis._make, zip(*self[: len(Axis._fields)], strict=True)))
+
+    def first_axis(self, x: jax.Array) -> int:
+        return x.ndim - self.channels_last - len(self.kernel)
 
     def over(self, axes: Sequence[Axis]) -> "Options":
         return self._replace(**_by_field(axes))
@@ -55,10 +61,13 @@ def parse(
     divisor_override: float | None,
     dilation: Sizes,
     channels_last: bool,
+    axis_name: AxisName,
     implementation: Implementation,
 ) -> Options:
     channels_last = checks.flag("channels_last", channels_last)
-    size = _pooled_size(x, rank, channels_last)
+    first, *others = _pooled_size(x, rank, channels_last)
+    split = Split.of(axis_name, x, -rank - channels_last)
+    size = split.whole(first), *others
     dtype = checks.sum_type(x)
     least = checks.divisor_range(dtype)[0]
     if (
@@ -74,6 +83,7 @@ def parse(
         channels_last=channels_last,
         count_include_pad=checks.flag("count_include_pad", count_include_pad),
         divisor_override=float(divisor_override or 0),
+        split=split,
         implementation=resolve(implementation),
     )
 

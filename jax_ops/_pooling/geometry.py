@@ -23,6 +23,10 @@ class Axis(NamedTuple):
     pad_low: int = 0
     pad_high: int = 0
 
+    @property
+    def span(self) -> int:
+        return (self.kernel - 1) * self.dilation + 1
+
 
 def sliding(
     size: Sequence[int],

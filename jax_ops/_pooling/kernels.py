@@ -72,7 +72,7 @@ _backward_kernel = Kernel(
 def _as_volumes(options: Options, x: jax.Array) -> tuple[Options, list[int]]:
     """The kernels' options, and the axes of size 1 that `x` must gain."""
     missing = 3 - len(options.axes)
-    first = x.ndim - options.channels_last - len(options.axes)
+    first = options.first_axis(x)
     added = [*range(first, first + missing), *[first + 3] * (not options.channels_last)]
     return options.over([Axis(1, 1)] * missing + options.axes)._replace(channels_last=True), added
 
@@ -80,7 +80,7 @@ def _as_volumes(options: Options, x: jax.Array) -> tuple[Options, list[int]]:
 def preview(options: Options, x: jax.Array) -> Plan:
     """Of the backward, which has the forward's limits. What is faster can depend on a `vmap`."""
     channels = x.shape[-1] if options.channels_last else 1
-    batch = x.shape[: x.ndim - options.channels_last - len(options.axes)]
+    batch = x.shape[: options.first_axis(x)]
     options = _as_volumes(options, x)[0]
     y_grad = stand_in((*batch, *options.output_size, channels), x.dtype)
     extents = dict(zip("dhw", options.input_size, strict=True))

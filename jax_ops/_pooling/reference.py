@@ -2,17 +2,16 @@
 
 import functools
 import math
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec
 
 from jax_ops._core.checks import sum_type
-from jax_ops._core.sharding import leading_spec, leave_to_compiler
+from jax_ops._core.sharding import leave_to_compiler, whole_along
 from jax_ops._core.symbolic import is_static, known_below
 from jax_ops._pooling.arguments import Options
 from jax_ops._pooling.geometry import Axis
@@ -25,14 +24,13 @@ _MOST_SMALL_WINDOW = 64
 @functools.partial(jax.jit, static_argnums=0, static_argnames="forward_only")
 def compute(options: Options, x: jax.Array, *, forward_only: bool = False) -> jax.Array:
     """`forward_only` allows a form whose gradient XLA takes slowly."""
-    end = x.ndim - options.channels_last
-    first = end - len(options.axes)
+    first, end = options.first_axis(x), x.ndim - options.channels_last
     if x.size == 0 or 0 in options.output_size:
         return jnp.zeros((*x.shape[:first], *options.output_size, *x.shape[end:]), x.dtype)
     axes, sums = dict(enumerate(options.axes, first)), x.astype(sum_type(x))
     divisor = jnp.ones((), sums.dtype)
     for index, axis in axes.items():
-        counts = _count(options, axis)
+        counts = divisors(options, axis)
         divisor = divisor * jnp.asarray(counts, sums.dtype).reshape(-1, *[1] * (x.ndim - 1 - index))
 
     is_plain = not options.adaptive and is_static(*x.shape)
@@ -74,7 +72,7 @@ def _is_tiled(axis: Axis) -> bool:
 
 
 def _is_mostly_padding(axis: Axis) -> bool:
-    return known_below(2 * axis.input, max((axis.kernel - 1) * axis.dilation + 1, axis.stride))
+    return known_below(2 * axis.input, max(axis.span, axis.stride))
 
 
 def _numpy_for(axis: Axis) -> ModuleType:
@@ -95,7 +93,7 @@ def _adaptive_bounds(axis: Axis) -> tuple[np.ndarray, np.ndarray]:
     return (wholes + parts // m)[:-1], (wholes - (-parts // m))[1:]
 
 
-def _count(options: Options, axis: Axis) -> np.ndarray:
+def divisors(options: Options, axis: Axis) -> np.ndarray:
     """Each window's share of the divisor."""
     if _is_adaptive(options, axis):
         begins, ends = _adaptive_bounds(axis)
@@ -123,12 +121,7 @@ def _sum_tiles(x: jax.Array, axes: Mapping[int, Axis]) -> jax.Array:
         tiles = x.reshape(*x.shape[:first], *sides, *x.shape[end:])
         return tiles.sum(range(first + 1, first + len(sides), 2))
 
-    return leave_to_compiler(add_up, x, _whole_along(x, axes))
-
-
-def _whole_along(x: jax.Array, axes: Container[int]) -> PartitionSpec:
-    spec = leading_spec(x, x.ndim)
-    return spec.update(partitions=[None if i in axes else s for i, s in enumerate(spec)])
+    return leave_to_compiler(add_up, x, whole_along(x, axes))
 
 
 def _sum_by_window(x: jax.Array, axes: Mapping[int, Axis]) -> jax.Array:
@@ -184,4 +177,4 @@ def _sum_adaptive(x: jax.Array, index: int, axis: Axis) -> jax.Array:
         )
         return taps.sum(index + 1)
 
-    return leave_to_compiler(add_taps, x, _whole_along(x, [index]))
+    return leave_to_compiler(add_taps, x, whole_along(x, [index]))

@@ -21,16 +21,17 @@ from jax.sharding import PartitionSpec as P
 import jax_ops
 from jax_ops._core import extension, plan
 from jax_ops._core.call import Call
+from jax_ops._core.device import Device
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has CUDA")
 
 KB = 1024
 MOST_ELEMENTS = 2**37  # More than any GPU holds.
 GPUS = {
-    "H100": plan.Device(90, 132, 227 * KB),
-    "A100": plan.Device(80, 108, 163 * KB),
-    "L4": plan.Device(89, 58, 99 * KB),
-    "B200": plan.Device(100, 148, 227 * KB),
+    "H100": Device(90, 132, 227 * KB),
+    "A100": Device(80, 108, 163 * KB),
+    "L4": Device(89, 58, 99 * KB),
+    "B200": Device(100, 148, 227 * KB),
 }
 bind = functools.partial
 
@@ -181,7 +182,17 @@ def test_every_plan_fits_its_gpu(cuda, family):
     assert on_hopper == ({"H100"} if has_hopper else set())
 
 
-def lower(cuda, function, *operands, gpu="H100"):
+def on_device(device, ask, architectures="80 90a-real", cuda_version=13000):
+    """The extension as it would be with that GPU."""
+    return types.SimpleNamespace(
+        plan=ask,
+        describe_device=lambda _: (device[:3], device.driver or cuda_version),
+        architectures=architectures,
+        cuda_version=cuda_version,
+    )
+
+
+def lower(cuda, function, *operands, gpu="H100", **build):
     """The program for a GPU, and the launches of each plan made on the way."""
     launches = []
 
@@ -189,10 +200,44 @@ def lower(cuda, function, *operands, gpu="H100"):
         launches.append((answer := cuda.plan(*request))[2])
         return answer
 
-    described = types.SimpleNamespace(plan=ask, describe_device=lambda _: GPUS[gpu])
+    described = on_device(GPUS.get(gpu, gpu), ask, **build)
     traced = jax.jit(lambda *x: function(*x)).trace(*operands)
     with mock.patch.dict(extension._extensions, cuda=described):
         return traced.lower(lowering_platforms=("cuda",)).as_text(), launches
+
+
+@pytest.mark.parametrize(
+    ("architecture", "driver", "build", "reason"),
+    [
+        (75, 13000, {}, "compute capability 7.5, and the kernels need 8.0"),
+        (70, 12040, {"cuda_version": 12090}, "compute capability 7.0"),
+        (90, 12080, {}, "supports CUDA 12.8, and this build needs 13.0"),
+        (89, 12020, {"cuda_version": 12090}, None),
+        (120, 12080, {"cuda_version": 12090}, "supports CUDA 12.8, and this build needs 12.9"),
+        (121, 12080, {"cuda_version": 12090, "architectures": "80 120-real"}, None),
+        (120, 13000, {}, None),
+        (86, 13000, {"architectures": "89-real"}, "no code for compute capability 8.6"),
+        (100, 13000, {"architectures": "89-real 90a"}, "no code for compute capability 10.0"),
+        (90, 13000, {"architectures": "80-virtual"}, None),
+    ],
+)
+def test_a_gpu_that_the_build_cannot_serve_gets_xla(cuda, architecture, driver, build, reason):
+    def text(implementation):
+        loss = bind(jax_ops.distillation_loss, implementation=implementation)
+        gpu = Device(architecture, 40, 99 * KB, driver)
+        return lower(
+            cuda, lambda x: loss(x, x) + loss(x[1:], x[1:]), shaped(4, 9), gpu=gpu, **build
+        )[0]
+
+    plan._fall_back.cache_clear()
+    if reason is None:
+        assert "custom_call @jax_ops" in text(None)
+        return
+    with pytest.warns(RuntimeWarning, match=reason) as warnings:
+        assert "custom_call @jax_ops" not in text(None)
+    assert len(warnings) == 1
+    with pytest.raises(RuntimeError, match=reason):
+        text("cuda")
 
 
 def test_a_vmapped_loss_is_planned_as_one_batch(cuda):
@@ -221,17 +266,38 @@ def test_vmapped_layers_are_planned_as_one_batch(cuda, transform):
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 @pytest.mark.parametrize("spec", [P("x"), P(None, None, "x")], ids=["batch", "heads"])
-def test_a_sharded_decode_has_the_splits_of_one_devices_share(cuda, axis_type, spec):
+def test_a_sharded_decode_has_the_workspace_of_one_devices_share(cuda, axis_type, spec):
     decode = bind(jax_ops.sliding_window_attention, window=(None, 0), query_offset=8000)
 
-    def splits(batch, sharding=None):
+    def pieces(batch, sharding=None):
         shapes = [(batch, 1, 32, 128), *[(batch, 8192, 8, 128)] * 2]
         text = lower(cuda, decode, *(shaped(*x, sharding=sharding) for x in shapes))[0]
-        return re.findall(r"x(\d+)x1x4x128xf32", text)[-1:]
+        return int(re.findall(r"x(\d+)x524xf32", text)[-1])
 
     mesh = jax.make_mesh((8,), ("x",), (axis_type,), devices=jax.devices("cpu"))
-    assert splits(32) == []
-    assert splits(32, NamedSharding(mesh, spec)) == splits(4) == ["8"]
+    assert pieces(32) < pieces(32, NamedSharding(mesh, spec)) == pieces(4) == 33
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_every_paged_plan_fits_its_gpu(cuda, gpu):
+    pick = np.random.default_rng(0).choice
+    types = [("bfloat16",) * 2, ("float16", "float8_e4m3fn"), ("float32",) * 2]
+    for (dtype, cache), size in itertools.product(types, [16, 96, 128, 256]):
+        if (dtype, size) == ("float32", 256):
+            continue
+        pool, table = shaped(9, 16, 1, size, dtype=cache), shaped(1, 1, dtype="int32")
+        function = bind(jax_ops.paged_attention, lengths=1, implementation="cuda")
+        program = jax.make_jaxpr(function)(shaped(1, 1, 1, size, dtype=dtype), pool, pool, table)
+        (call,) = calls_in(program.jaxpr)
+        for _ in range(30):
+            sizes = {"b": [1, 48, 3000], "t": [1, 4, 16, 900], "k": [1, 8, 600], "g": [1, 7, 16]}
+            extents = {axis: int(pick(x)) for axis, x in (sizes | {"l": [1, 20, 8192]}).items()}
+            extents = tuple((dict(call.extents) | extents).items())
+            made = plan.ask(cuda, dataclasses.replace(call, extents=extents), 1, GPUS[gpu])
+            assert made.launches[0].kernel == "sm80/decode", (extents, made)
+            for _, blocks, threads, shared_bytes in made.launches:
+                assert blocks >= 1 and threads in range(32, 1025, 32)
+                assert shared_bytes <= GPUS[gpu].shared_bytes_per_block
 
 
 @pytest.mark.parametrize(("gpu", "portable"), [("H100", "0"), ("H100", "1"), ("A100", "0")])
@@ -261,7 +327,7 @@ def test_hopper_scores_many_rows_with_no_logits(cuda, gpu, rows):
         return jax_ops.linear_cross_entropy(hidden, embedding.T, np.zeros(rows, int))
 
     jax.clear_caches()
-    described = types.SimpleNamespace(plan=cuda.plan, describe_device=lambda _: GPUS[gpu])
+    described = on_device(GPUS[gpu], cuda.plan)
     with mock.patch.object(extension, "for_any_platform", lambda: described):
         text = lower(cuda, score, shaped(rows, 768), shaped(50257, 768), gpu=gpu)[0]
     is_fused = (gpu, rows) == ("H100", 8192) and cuda.has_hopper_kernels

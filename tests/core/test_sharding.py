@@ -51,7 +51,7 @@ def check_sharded_jit(operator, axis_types, devices, implementation=SHARDED):
 
 def assert_gathers_nothing(programs, kernel):
     if HAS_GPU:
-        pytest.skip("the values agree; the program for four GPUs shows what the kernels gather")
+        pytest.skip("the values agree; the program for mock GPUs shows what the kernels gather")
     for program in programs:
         assert f'custom_call_target="{kernel}' in program
         assert "all-gather" not in program
@@ -69,7 +69,7 @@ def test_sharded_instances_gather_nothing(operator):
 
 
 @pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
-def test_a_program_for_four_gpus_gathers_nothing():
+def test_the_collectives_of_programs_for_eight_gpus():
     """In a process of its own, since JAX must be told of the mock devices before it starts."""
     done = subprocess.run(
         [sys.executable, Path(__file__).with_name("mock_topology.py")],
@@ -173,7 +173,7 @@ def test_attentions_options_need_not_be_sharded_as_its_batch_is(implementation):
 
 @pytest.mark.parametrize("axis", [0, None], ids=["divided", "whole"])
 def test_a_decode_whose_workspace_was_sized_for_one_devices_share(axis):
-    """Whole, it has 65 blocks and 3 splits. A fifth of it has 6, and room for them."""
+    """A fifth of the batch takes as many pieces as the whole, and has room for them."""
 
     def decode(*qkv, **rest):
         options = {"window": (None, 0), "query_offset": 590, "precision": "highest"}

@@ -180,8 +180,17 @@ def test_export_round_trip(operator):
     )
 
 
-def test_missing_kernels_are_an_error(monkeypatch):
+def test_an_install_without_kernels_says_so_on_a_gpu(monkeypatch):
     monkeypatch.setattr(extension, "_extensions", {})
+    monkeypatch.setattr(extension, "_load_error", ModuleNotFoundError("jax_ops._cuda"))
+    traced = jax.jit(lambda x: jax_ops.kl_div(x, x)).trace(jnp.ones(13))
+    with pytest.warns(RuntimeWarning, match="installed without its kernels"):
+        assert "custom_call" not in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_kernels_that_do_not_load_are_an_error(monkeypatch):
+    monkeypatch.setattr(extension, "_extensions", {})
+    monkeypatch.setattr(extension, "_load_error", ImportError("undefined symbol"))
     for implementation, platform, message in [
         (None, "cuda", "could not be loaded"),
         ("cuda", "cpu", "needs an NVIDIA GPU"),

@@ -18,6 +18,7 @@ from harness import (
 )
 
 import jax_ops
+from jax_ops._core import custom_call
 
 pytestmark = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 
@@ -32,6 +33,17 @@ def attention(size, kernel, queries=300, keys=300, heads=3, **options):
 def general(*arrays, **kw):
     options = {"is_causal": True, "dropout_rate": 0.1, "dropout_rng": jax.random.key(0)}
     return jax_ops.dot_product_attention(*arrays, random(7, (300, 300)) > 0, **options, **kw)
+
+
+def paged(queries, size, cache):
+    def function(*arrays, **kw):
+        q, *pools = jax.lax.stop_gradient(arrays)
+        if cache:
+            q, pools = q.astype(jnp.bfloat16), [x.astype(cache) for x in pools]
+        table = np.arange(3 * 40).reshape(3, 40) * 7 % 50
+        return jax_ops.paged_attention(q, *pools, table, np.array([640, 0, 333]), **kw)
+
+    return function, [(3, queries, 4, size), *[(50, 16, 2, size)] * 2], "Decode"
 
 
 def pool(shape, *geometry, kernel, **options):
@@ -98,7 +110,19 @@ CASES = {
     "attention-one-pass-128": attention(
         128, "OnePass", 200, 1100, window=(None, 0), query_offset=850
     ),
-    "attention-decode": attention(128, "Merge", 1, 2000, window=(None, 0), query_offset=1900),
+    "attention-decode": attention(128, "JoinPieces", 1, 2000, window=(None, 0), query_offset=1900),
+    "attention-decode-padded": (
+        bind(jax_ops.dot_product_attention, key_value_seq_lengths=np.array([1999, 300])),
+        [(2, 5, 8, 64), *[(2, 2000, 1, 64)] * 2],
+        "KeySpans",
+    ),
+    "attention-decode-biased": (
+        jax_ops.dot_product_attention,
+        [(2, 1, 2, 64), *[(2, 2000, 1, 64)] * 2, (1, 2000)],
+        "Merge",
+    ),
+    "attention-paged": paged(3, 128, None),
+    "attention-paged-float8": paged(20, 64, jnp.float8_e4m3fn),
     "attention-general": (
         general,
         [(2, 300, 4, 64), *[(2, 300, 2, 64)] * 2, (4, 300, 300)],
@@ -293,6 +317,21 @@ def test_a_result_written_over_its_operand():
     x = random(0, (2, 256, 256, 256))
     expected = jax_ops.avg_pool3d(x[:1], 5, 1, 2, implementation="cuda")
     assert_same_bits(smooth_first(jnp.asarray(x))[:1], expected)
+
+
+def test_loading_the_kernels_early_starts_none(step, monkeypatch):
+    def run():
+        def function(*arguments):  # A new one, which is lowered afresh.
+            return step.function(*arguments)
+
+        lowered = jax.jit(function).lower(*step.arguments)
+        launches = kernels_launched(function, *step.arguments).count("jax_ops")
+        return "preload" in lowered.as_text(), launches, lowered.compile()(*step.arguments)
+
+    is_preloaded, *expected = run()
+    assert not is_preloaded and expected[0] > 0
+    monkeypatch.setattr(custom_call, "_has_several_devices", lambda _: True)
+    assert_same_bits(run(), [True, *expected])
 
 
 def test_cuda_graphs(step):

@@ -1,9 +1,13 @@
 """Attention under the accuracy rule."""
 
+import functools
+
 import numpy as np
 import pytest
 from attention_oracle import check
 from harness import crossed
+
+import jax_ops
 
 TYPES = {
     "bfloat16": {"dtype": "bfloat16"},
@@ -125,6 +129,36 @@ def test_decoding(queries, window, kind):
         return_residual=True,
         **TYPES[kind],
     )
+
+
+@crossed({"queries, group": [(1, 4), (16, 3)], "keys": [200, 900]})
+def test_decoding_between_padding(queries, group, keys):
+    position = np.arange(keys)
+    is_real = np.stack([position < 150, position > keys - 99, position < 0, position % 37 > 4])
+    ids = (
+        np.where(np.arange(queries) == 2, -1, [[7]] * 4),
+        np.where(is_real, position // 180 % 2 + 7, -1),
+    )
+    options = {"window": (None, None), "query_offset": 0, "logits_soft_cap": 4.0, "sinks": True}
+    check(queries, keys, batch=4, heads=(group, 1), size=32, segment_ids=ids, **options)
+
+
+def test_each_way_of_decoding_reaches_the_kernel(on_a_gpu):
+    q, cache = np.zeros((2, 1, 4, 64), np.float16), np.zeros((2, 2000, 1, 64), np.float16)
+    lengths, spans = np.array([5, 1500]), "sm80/key_spans + "
+    for attend, first in [
+        (
+            functools.partial(
+                jax_ops.sliding_window_attention, window=(999, 0), query_offset=lengths
+            ),
+            "",
+        ),
+        (functools.partial(jax_ops.dot_product_attention, key_value_seq_lengths=lengths), spans),
+        (functools.partial(jax_ops.flax.dot_product_attention, mask=np.arange(2000) < 9), spans),
+    ]:
+        assert jax_ops.explain(attend, q, cache, cache).endswith(
+            f": {first}sm80/decode + sm80/join_pieces"
+        )
 
 
 @crossed({"size": [12, 64, 128], "dtype": ["bfloat16", "float32"]})

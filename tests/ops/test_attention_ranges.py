@@ -61,6 +61,20 @@ def test_huge_scores(implementation, shape, dtype, size, precision):
             assert relative_error(got, want) <= tolerance
 
 
+@pytest.mark.parametrize("precision", [None, "highest"])
+def test_huge_scores_in_a_decode_of_several_sequences(precision):
+    """The backward pass must find the scores that the forward had, to the bit."""
+    q, k, v = (
+        random(0, (2, 1, 2, 8), scale=3e4),
+        random(1, (2, 1, 1, 8), scale=3e4),
+        random(2, (2, 400, 1, 8)),
+    )
+    options = {"precision": precision, "implementation": "cuda"}
+    attend = functools.partial(jax_ops.dot_product_attention, q, k.repeat(400, 1), **options)
+    for _, value_grad in results_on("cuda", with_gradients(attend), [v], np.ones_like(q)):
+        assert relative_error(value_grad, np.full(v.shape, 2 / 400)) <= 1e-3
+
+
 @pytest.mark.parametrize("kind", ["bfloat16", "float32"])
 def test_scores_that_grow_past_the_size_at_which_rows_are_rebased(kind):
     precision = "highest" if kind == "float32" else None

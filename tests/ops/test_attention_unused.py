@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -62,13 +63,15 @@ def test_unused_rows_have_no_effect(implementation, case, dtype, size, precision
         operands = array(0, sees, heads), array(1, is_seen, 1), array(2, is_seen, 1)
         return operands, (array(3, sees, heads), array(4, sees, heads, 1)[..., 0])
 
-    step = with_gradients(attend)
+    def both(stacked):
+        """In a loop, since XLA may compile two copies of a function to round differently."""
+        results = jax.lax.map(lambda x: with_gradients(attend)(*x), stacked)
+        return [[x[i] for x in results] for i in range(2)]
 
-    def both(clean, dirty):
-        return step(*clean), step(*dirty)
-
-    operands = arguments([0.0]), arguments([np.nan, np.inf, -np.inf])
-    for clean, dirty in results_on(implementation, both, *operands):
+    stacked = jax.tree.map(
+        lambda *x: np.stack(x), arguments([0.0]), arguments([np.nan, np.inf, -np.inf])
+    )
+    for clean, dirty in results_on(implementation, both, stacked):
         assert all(np.isfinite(x).all() and x.any() for x in (clean[0], *clean[2:]))
         assert_same_bits(dirty, clean)
 

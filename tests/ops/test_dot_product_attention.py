@@ -140,7 +140,7 @@ def test_ranges_against_brute_force(seed):
     heads = arguments.parse_heads(np.zeros((2, 30, 1, 1)), *[np.zeros((2, 40, 1, 1))] * 2)
     keywords = attention_fn(window=(12, 15), query_offset=[0, 9]).options
     options, operands = arguments.parse(heads, **keywords)
-    operands = pairs.with_key_ranges(pairs.with_mask(operands, mask), (start, end))
+    operands = pairs.with_key_ranges(pairs.with_mask(options.split, operands, mask), (start, end))
     summary = jax.jit(ranges.summarise, static_argnums=0)(options, operands)
 
     visible = visibility(2, 30, 40, (12, 15), [0, 9]) & (True if mask is None else mask[:, 0])
