@@ -25,6 +25,8 @@ from test_exported import FOLDER
 import jax_ops
 from jax_ops._losses import fused
 
+MESH = jax.sharding.AbstractMesh((2,), ("x",), (AxisType.Auto,))
+
 
 @dataclasses.dataclass(frozen=True)
 class Program:
@@ -59,6 +61,15 @@ def general(mask_shape, x, bias, **rest):
     mask = noise(7, mask_shape, "float32") > -0.5
     options = {"dropout_rate": 0.25, "dropout_rng": jax.random.key(0)}
     return jax_ops.dot_product_attention(x, x, x, bias, mask, **options, **rest)
+
+
+def paged(cache, q, keys, values, sinks, **rest):
+    pools = [x.astype(jnp.float16).astype(cache) for x in (keys, values)]
+    options = {"key_scale": [0.5, 2.0], "value_scale": 3.0, "scale": jnp.cos(1.0), **rest}
+    table = np.arange(3 * 30).reshape(3, 30) * 7 % 11
+    return jax_ops.paged_attention(
+        q, *pools, table, [470, 2, 100], sinks=sinks, return_residual=True, **options
+    )
 
 
 def layers(instances, inputs, outputs, dtype="float32", bias=True, constants=0, **options):
@@ -107,6 +118,18 @@ def streamed(x, weights, **rest):
 
 
 WIDE = {"window": (1023, 0), "query_offset": 1030}
+
+
+def divided_classes(student, teacher, **rest):
+    ids, options = np.array([[0, 9], [15, -1], [3, 4]]), {"axis_name": "x", **rest}
+    mixed = {"labels": ids[:, 0], "hard_weight": 0.3, "beta": 0.5, **options}
+    return (
+        jax_ops.cross_entropy(student, ids[:, 0], **options),
+        jax_ops.distillation_loss(student, teacher, **mixed),
+        jax_ops.top_k_distillation_loss(student, np.full((3, 2), -1.0), ids, **mixed),
+    )
+
+
 PROGRAMS = {
     "attention-lse-grad": attention(
         9, 9, (4, 2), 8, "float32", window=(4, 2), logits_soft_cap=2.0, return_residual=True
@@ -115,6 +138,16 @@ PROGRAMS = {
     "attention-splits": attention(
         1, 700, (4, 2), 16, "float32", window=(None, 0), query_offset=np.array([650, 20])
     ),
+    "attention-decode-padded": Program(
+        partial(jax_ops.dot_product_attention, key_value_seq_lengths=[650, 20]),
+        [(2, 1, 4, 16), *[(2, 700, 2, 16)] * 2],
+    ),
+    **{
+        f"paged_attention-{cache}": Program(
+            partial(paged, cache), [(3, 2, 4, 16), *[(11, 16, 2, 16)] * 2, (4,)], "float16", 4
+        )
+        for cache in ("float16", "float8_e4m3fn")
+    },
     "attention-tile-records-64": attention(70, 1100, (2, 1), 16, "bfloat16", **WIDE),
     "attention-tile-records-128": attention(70, 1100, (3, 1), 72, "float16", **WIDE),
     "attention-mask": Program(partial(general, (9, 9)), [(2, 9, 2, 8), (2, 9, 9)]),
@@ -185,11 +218,12 @@ PROGRAMS = {
     "kl_div-where": Program(
         partial(jax_ops.kl_div, log_target=True, where=np.arange(9) % 3 > 0), [(3, 9)] * 2
     ),
-    "sharded-attention": attention(9, 9, (4, 2), 8, "float32", sharded_axes=[2, 2, 2]),
-    "sharded-avg_pool3d": Program(
+    "two-devices-attention": attention(9, 9, (4, 2), 8, "float32", sharded_axes=[2, 2, 2]),
+    "two-devices-avg_pool3d": Program(
         partial(jax_ops.avg_pool3d, kernel_size=2, layout="NDHWC"), [(2, 4, 4, 8)], sharded_axes=[3]
     ),
-    "sharded-batch_fc": dataclasses.replace(layers(9, 5, 3), sharded_axes=[0, 0, 0]),
+    "two-devices-classes": Program(divided_classes, [(3, 16)] * 2, sharded_axes=[1, 1]),
+    "two-devices-batch_fc": dataclasses.replace(layers(9, 5, 3), sharded_axes=[0, 0, 0]),
 }
 
 
@@ -204,9 +238,8 @@ def results_and_gradients(program, implementation):
     if implementation == "xla":
         operands = [x.astype(jnp.float32) for x in operands]
     if program.sharded_axes:
-        mesh = jax.sharding.AbstractMesh((2,), ("x",), (AxisType.Auto,))
         operands = [
-            jax.lax.with_sharding_constraint(x, NamedSharding(mesh, P(*[None] * axis, "x")))
+            jax.lax.with_sharding_constraint(x, NamedSharding(MESH, P(*[None] * axis, "x")))
             for x, axis in zip(operands, program.sharded_axes, strict=True)
         ]
     count = len(operands) - program.constants
@@ -221,9 +254,11 @@ def save(program, path):
     def both():
         return [results_and_gradients(program, name) for name in ("cuda", "xla")]
 
+    # Only the sharding of an argument or a result makes it a program for several devices.
+    jitted = jax.jit(both, out_shardings=NamedSharding(MESH, P()) if program.sharded_axes else None)
     checks = [jax.export.DisabledSafetyCheck.custom_call(target) for target in TARGETS]
     with jax.default_matmul_precision("highest" if program.dtype == "float32" else "default"):
-        export = jax.export.export(jax.jit(both), platforms=["cpu", "cuda"], disabled_checks=checks)
+        export = jax.export.export(jitted, platforms=["cpu", "cuda"], disabled_checks=checks)
         path.write_bytes(export().serialize())
 
 

@@ -55,6 +55,12 @@ def test_a_saved_program_runs(path):
         np.testing.assert_allclose(np.asarray(got, np.float32), want, 0, allowed, equal_nan=False)
 
 
+def test_programs_for_two_devices_hold_the_divided_form():
+    for name, axes in {"attention": "k", "avg_pool3d": "c", "batch_fc": "s", "classes": ""}.items():
+        program = load(FOLDER / f"two-devices-{name}.bin")
+        assert program.nr_devices == 2 and f'hoisted_axes = "{axes}"' in program.mlir_module()
+
+
 def test_every_target_and_released_buffer_is_in_a_saved_program():
     found = {}
     for path in SAVED:
