@@ -10,8 +10,9 @@ import numpy as np
 
 import jax_ops
 from jax_ops.bench._attention_layers import layer
+from jax_ops.bench._attention_share import share
 from jax_ops.bench._case import Case, Function, Unsupported, arithmetic_of, normal, size_of
-from jax_ops.bench._peers import import_tokamax
+from jax_ops.bench._peers import import_flash_attention_3, import_tokamax, tokamax_from_keys
 
 
 def _plain(
@@ -74,6 +75,8 @@ def attention(form: str = "plain", **shape: Any) -> Case:
         return dataclasses.replace(case, ours=capped.pop("ours"), peers=capped, torch_peers={})
     if form in ("documents", "sinks-documents"):
         return _documents(case, left, has_sinks=form == "sinks-documents")
+    if form == "share":
+        return share(case, (left, right))
     if form == "sharded-decode":
         return _sharded_decode(case, left)
 
@@ -130,17 +133,12 @@ def _documents(case: Case, left: int, has_sinks: bool) -> Case:
         return case.ours(q, k, v, sinks=sinks[0] if sinks else None, segment_ids=ids, **options)
 
     def tokamax(q: Any, k: Any, v: Any, _: Any, first_keys: Any, __: Any) -> jax.Array:
-        import_tokamax()
-        # Its public function takes no ranges of keys.
-        from tokamax._src.ops.attention import api, base
-
-        mask = base.Mask(k_start=first_keys[:, None], is_causal=True)
-        return api.IMPLEMENTATIONS["mosaic_gpu"](q, k, v, mask=mask)
+        return tokamax_from_keys(first_keys, q, k, v)
 
     def flash_attention_3(q: Any, k: Any, v: Any, *rest: Any) -> jax.Array:
         longest = int(np.diff(bounds).max())
         return (
-            _import_flash_attention_3(q)
+            import_flash_attention_3(q)
             .flash_mha_varlen(
                 *(x.reshape(-1, *x.shape[2:]) for x in (q, k, v)),
                 rest[-1],
@@ -192,16 +190,8 @@ def _tokamax(left: int, right: int, *qkv: jax.Array, **options: Any) -> jax.Arra
     )
 
 
-def _import_flash_attention_3(query: jax.Array) -> Any:
-    import flash_attn3_jax
-
-    if query.shape[-1] != 128 or query.dtype.itemsize != 2:
-        raise Unsupported("its wheel has only 16-bit heads of size 128")
-    return flash_attn3_jax
-
-
 def _flash_attention_3(left: int, right: int, *qkv: jax.Array) -> jax.Array:
-    return _import_flash_attention_3(qkv[0]).flash_mha(
+    return import_flash_attention_3(qkv[0]).flash_mha(
         *qkv, is_causal=right == 0, window_size=(left, right)
     )
 

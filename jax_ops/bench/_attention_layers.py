@@ -9,7 +9,7 @@ import numpy as np
 
 import jax_ops
 from jax_ops.bench._case import Case, Function, arithmetic_of, normal, size_of
-from jax_ops.bench._peers import import_tokamax
+from jax_ops.bench._peers import cudnn_with_dropout, import_tokamax
 
 
 def layer(
@@ -52,7 +52,7 @@ def layer(
         ours = functools.partial(ours, dropout_rate=dropout, dropout_rng=jax.random.key(0))
         peers = {
             "XLA": positional(ours, implementation="xla"),
-            "cuDNN": positional(_cudnn_with_dropout, rate=dropout),
+            "cuDNN": positional(cudnn_with_dropout, rate=dropout),
         }
     else:
         peers = {
@@ -79,12 +79,3 @@ def layer(
 
 def _tokamax(*qkv: jax.Array, **options: Any) -> jax.Array:
     return import_tokamax().dot_product_attention(*qkv, **options, implementation="mosaic")
-
-
-def _cudnn_with_dropout(*qkv: jax.Array, is_causal: bool, rate: float) -> jax.Array:
-    # jax.nn does not pass dropout on.
-    from jax._src.cudnn import fused_attention_stablehlo as cudnn
-
-    mask_type = cudnn.MaskType.CAUSAL if is_causal else cudnn.MaskType.NO_MASK
-    attend: Function = cudnn.dot_product_attention
-    return attend(*qkv, scale=qkv[0].shape[-1] ** -0.5, mask_type=mask_type, dropout_rate=rate)

@@ -37,6 +37,8 @@ class Row:
     """Of a whole step: its arguments, its results and its temporaries."""
     skipped: dict[str, str] = dataclasses.field(default_factory=dict)
     losses: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+    share: float | None = None
+    """Of a whole step's time, what our operators take."""
     ran_on_xla: bool = False
     """Whether our call launched none of our kernels."""
     weak_peers: Sequence[str] = ()
@@ -141,8 +143,8 @@ def _fill(row: Row, case: Case, programs: dict[str, Future[Any]]) -> None:
             call = prepare()
             # Waits, so that a peer that runs out of memory fails here and not in the later checks.
             results = jax.block_until_ready(call(*arguments))
-            expected = expected or (name, results)
             if name not in case.random_peers:
+                expected = expected or (name, results)
                 _check(results, *expected)
             del results
             row.times[name] = _timing.microseconds(call, *arguments, flush=flush)

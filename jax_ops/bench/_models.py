@@ -1,4 +1,4 @@
-"""Three small training programs, each with our operators and with the best that JAX has."""
+"""What a whole step needs, and three small ones: with our operators, and with JAX's best."""
 
 import dataclasses
 import functools
@@ -28,15 +28,50 @@ class Model:
     """The loss, of the weights, the frozen weights and a batch."""
     peers: Mapping[str, Function]
     learning_rate: float = 1e-4
+    rest: Function | None = None
+    """The loss with next to nothing in our operators' place."""
+    steps: int = 200
+    has_dropout: bool = False
+    """The second peer is then the first with another seed."""
 
 
-def _jax_attention(left: int | None, *qkv: jax.Array) -> jax.Array:
+def jax_attention(
+    left: int | None, *qkv: jax.Array, is_causal: bool = True, **options: Any
+) -> jax.Array:
     return jax.nn.dot_product_attention(
         *qkv,
-        is_causal=True,
+        is_causal=is_causal,
         local_window_size=None if left is None else (left, 0),
         implementation="cudnn" if jax.default_backend() == "gpu" else "xla",
+        **options,
     )
+
+
+def no_attention(*arguments: Any) -> jax.Array:
+    """Of the last three. It reads keys and values too, so that XLA still makes them."""
+    q, k, v = arguments[-3:]
+    return q + jnp.repeat((k + v)[:, : q.shape[1]], q.shape[2] // k.shape[2], 2)
+
+
+def no_loss(hidden: jax.Array, head: jax.Array, *_: jax.Array) -> jax.Array:
+    return (hidden @ head[:, 0]).mean()
+
+
+def rotate(x: jax.Array, positions: jax.Array) -> jax.Array:
+    """Rotary positions, for `[..., T, N, H]`."""
+    angles = positions[..., None, None] * jnp.logspace(0, -5, x.shape[-1] // 2)
+    (a, b), cos, sin = jnp.split(x, 2, -1), jnp.cos(angles), jnp.sin(angles)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
+
+
+@functools.cache
+def _english() -> np.ndarray:
+    return np.frombuffer("\n".join(topics.values()).encode(), np.uint8).astype(np.int32)
+
+
+def text_batch(step: int, batch: int, tokens: int, classes: int) -> np.ndarray:
+    starts = np.random.default_rng(step).integers(len(_english()) - tokens, size=(batch, 1))
+    return _english()[starts + np.arange(tokens)] % classes
 
 
 def _gpt2(attend: Function, dtype: str, weights: Weights, tokens: jax.Array) -> list[jax.Array]:
@@ -91,7 +126,7 @@ def distillation(
     def plain(student: Weights, teacher: Weights, text: jax.Array) -> jax.Array:
         def run(weights: Weights, left: int | None) -> jax.Array:
             hidden, head = _gpt2(
-                lambda x: _jax_attention(left, *jnp.unstack(x, axis=2)), dtype, weights, text
+                lambda x: jax_attention(left, *jnp.unstack(x, axis=2)), dtype, weights, text
             )
             logits = hidden @ jnp.pad(head, ((0, 0), (0, padding)))
             exists = jnp.arange(classes + padding) < classes
@@ -101,12 +136,7 @@ def distillation(
             run(student, window - 1), run(teacher, None)
         ).mean()
 
-    corpus = np.frombuffer("\n".join(topics.values()).encode(), np.uint8).astype(np.int32) % classes
-
-    def draw(step: int) -> np.ndarray:
-        starts = np.random.default_rng(step).integers(len(corpus) - tokens, size=(batch, 1))
-        return corpus[starts + np.arange(tokens)]
-
+    draw = functools.partial(text_batch, batch=batch, tokens=tokens, classes=classes)
     teacher = jax.tree.map(lambda x: x.astype(dtype), make(layers[1], 1000))
     return Model(make(layers[0], 0), teacher, draw, ours, {"cuDNN and optax": plain})
 
@@ -124,15 +154,11 @@ def attention_block(
         for seed, (name, count) in enumerate(counts.items())
     }
 
-    def rotate(x: jax.Array) -> jax.Array:
-        angles = jnp.arange(tokens)[:, None, None] * jnp.logspace(0, -5, _HEAD_SIZE // 2)
-        (a, b), cos, sin = jnp.split(x, 2, -1), jnp.cos(angles), jnp.sin(angles)
-        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(dtype)
-
     def loss(attend: Function, weights: Weights, _: Weights, x: jax.Array) -> jax.Array:
         q, k, v, out = (weights[name].astype(dtype) for name in counts)
         q, k, v = (jnp.einsum("btd,dnh->btnh", x, w) for w in (q, k, v))
-        y = jnp.einsum("btnh,dnh->btd", attend(rotate(q), rotate(k), v), out)
+        q, k = (rotate(a, jnp.arange(tokens)) for a in (q, k))
+        y = jnp.einsum("btnh,dnh->btd", attend(q, k, v), out)
         return jnp.square(y.astype(jnp.float32) - x).mean()
 
     ours = functools.partial(jax_ops.sliding_window_attention, window=(window - 1, 0))
@@ -141,7 +167,7 @@ def attention_block(
         {},
         lambda step: normal(100 + step, (batch, tokens, width), dtype),
         functools.partial(loss, ours),
-        {"cuDNN": functools.partial(loss, functools.partial(_jax_attention, window - 1))},
+        {"cuDNN": functools.partial(loss, functools.partial(jax_attention, window - 1))},
     )
 
 
@@ -174,8 +200,3 @@ def local_correlation(volume: list[int], window: int, dtype: str) -> Model:
         peers,
         1e-3,
     )
-
-
-MODELS: dict[str, Callable[..., Model]] = {
-    model.__name__: model for model in (distillation, attention_block, local_correlation)
-}

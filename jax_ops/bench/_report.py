@@ -58,6 +58,7 @@ def table(rows: Sequence[Row]) -> str:
     notes = [
         f"{name} did not run {', '.join(names)}: {why}" for (name, why), names in skipped.items()
     ]
+    notes += [f"Our operators take {r.share:.0%} of {r.workload}" for r in rows if r.share]
     return "\n".join([*text, "", *notes])
 
 

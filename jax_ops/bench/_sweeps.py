@@ -20,6 +20,21 @@ def _attention() -> Points:
             yield name, shape | {"head_dim": size, "window": [window - 1, 0], "dtype": "bfloat16"}
 
 
+def _decode() -> Points:
+    rng = random.Random(0)
+    for index in range(36):
+        batch, size = [1, 2, 5, 16, 64, 256][index % 6], [64, 128, 256, 128, 96][index % 5]
+        keys = rng.choice([n for n in (512, 2048, 8192, 32768, 131072) if batch * n <= 2**19])
+        kv_heads, group = rng.choice([1, 2, 4, 8]), rng.choice([1, 2, 4, 7, 8, 16])
+        left = rng.choice([None, None, 127, 1023])
+        yield (
+            f"{index}-{batch}x{keys}-{kv_heads}x{group}x{size}-{left or 'all'}",
+            {"batch": batch, "keys": keys, "heads": kv_heads * group, "kv_heads": kv_heads}
+            | {"head_dim": size, "left": left, "ragged": rng.random() < 0.5}
+            | {"page": rng.choice([0, 0, 16, 128]), "dtype": rng.choice(["bfloat16", "float16"])},
+        )
+
+
 def _avg_pool3d() -> Points:
     rng = random.Random(0)
     windows = [(2, 2), (2, 2), (3, 1), (3, 2), (3, 3), (2, 1), (4, 4), (4, 2), (5, 1), (7, 1)]
@@ -126,6 +141,7 @@ def _ensemble() -> Points:
 # With the least speed-up over the best peer, at every point.
 SWEEPS: dict[str, tuple[Callable[[], Points], float]] = {
     "attention": (_attention, 0.95),
+    "decode": (_decode, 0.97),
     "avg_pool3d": (_avg_pool3d, 0.97),
     "pooling": (_pooling, 0.97),
     "batch_fc": (_batch_fc, 0.97),

@@ -1,4 +1,4 @@
-"""Device time from CUPTI, and the rates that floors are made of."""
+"""Device time from CUPTI, time by the wall clock, and the rates that floors are made of."""
 
 import functools
 import statistics
@@ -59,6 +59,17 @@ def microseconds(function: Function, *arguments: Any, flush: bool = False) -> fl
     # A GPU at its power limit slows down, so whatever is timed next would otherwise start behind.
     time.sleep(2 * sum(totals) / 1e6)
     return statistics.median(totals)
+
+
+def wall_microseconds(function: Function, *arguments: Any) -> float:
+    """The median over runs of five calls in a row, which overlap their launches as a loop does."""
+
+    def run() -> float:
+        start = time.perf_counter()
+        jax.block_until_ready([function(*arguments) for _ in range(5)])
+        return (time.perf_counter() - start) / 5 * 1e6
+
+    return statistics.median(run() for _ in range(RUNS))
 
 
 @functools.cache

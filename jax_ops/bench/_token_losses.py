@@ -73,49 +73,56 @@ def loss(
     )
 
 
+def plain_cross_entropy(
+    gathers: bool, options: dict[str, Any], logits: jax.Array, labels: jax.Array
+) -> jax.Array:
+    """Each row's. It takes all of `cross_entropy`'s options, or none."""
+
+    def widen(x: jax.Array) -> jax.Array:
+        x, cap = x.astype(jnp.float32), options.get("logits_soft_cap")
+        return cap / options["temperature"] * jnp.tanh(x / cap) if cap else x
+
+    # A gather reads least, but its gradient is a scatter.
+    x = widen(logits)
+    if gathers:
+        chosen = widen(jnp.take_along_axis(logits, labels[:, None], -1)[:, 0])
+    else:
+        chosen = jnp.where(jnp.arange(x.shape[-1]) == labels[:, None], x, 0).sum(-1)
+    lse = _logsumexp(x)
+    if not options:
+        return lse - chosen
+    chosen += options["label_smoothing"] * (x.mean(-1) - chosen)
+    return lse - chosen + options["z_loss"] * lse**2
+
+
+def plain_top_k(logits: jax.Array, log_p: jax.Array, ids: jax.Array) -> jax.Array:
+    """Takes the student's rest as a difference, which is faster and loses a small one."""
+    log_q = jnp.take_along_axis(logits, ids, -1) - _logsumexp(logits.astype(jnp.float32))[:, None]
+    p_rest, q_rest = 1 - jnp.exp(log_p).sum(-1), 1 - jnp.exp(log_q).sum(-1)
+    return (jnp.exp(log_p) * (log_p - log_q)).sum(-1) + p_rest * jnp.log(p_rest / q_rest)
+
+
 def _labels(rows: int, classes: int, has_options: bool) -> _Target:
-    def plain(gathers: bool, logits: jax.Array, labels: jax.Array) -> jax.Array:
-        def widen(x: jax.Array) -> jax.Array:
-            x, cap = x.astype(jnp.float32), _OPTIONS["logits_soft_cap"]
-            return cap / _OPTIONS["temperature"] * jnp.tanh(x / cap) if has_options else x
-
-        # A gather reads least, but its gradient is a scatter.
-        x = widen(logits)
-        if gathers:
-            chosen = widen(jnp.take_along_axis(logits, labels[:, None], -1)[:, 0])
-        else:
-            chosen = jnp.where(jnp.arange(classes) == labels[:, None], x, 0).sum(-1)
-        lse = _logsumexp(x)
-        if not has_options:
-            return lse - chosen
-        chosen += _OPTIONS["label_smoothing"] * (x.mean(-1) - chosen)
-        return lse - chosen + _OPTIONS["z_loss"] * lse**2
-
     options: dict[str, Any] = _OPTIONS if has_options else {}
     return _Target(
         [jnp.arange(rows) * 31 % classes],
         functools.partial(jax_ops.cross_entropy, **options),
         functools.partial(jax_ops.linear_cross_entropy, **options),
-        {"XLA": functools.partial(plain, False), "XLA gather": functools.partial(plain, True)},
+        {
+            name: functools.partial(plain_cross_entropy, gathers, options)
+            for name, gathers in (("XLA", False), ("XLA gather", True))
+        },
     )
 
 
 def _top_k(rows: int, classes: int, listed: int) -> _Target:
-    def plain(logits: jax.Array, log_p: jax.Array, ids: jax.Array) -> jax.Array:
-        """Takes the student's rest as a difference, which is faster and loses a small one."""
-        log_q = (
-            jnp.take_along_axis(logits, ids, -1) - _logsumexp(logits.astype(jnp.float32))[:, None]
-        )
-        p_rest, q_rest = 1 - jnp.exp(log_p).sum(-1), 1 - jnp.exp(log_q).sum(-1)
-        return (jnp.exp(log_p) * (log_p - log_q)).sum(-1) + p_rest * jnp.log(p_rest / q_rest)
-
     log_probs = jax.nn.log_softmax(normal(2, (rows, listed), "float32", 2.0)) - 0.1
     ids = (jnp.arange(rows)[:, None] * 31 + jnp.arange(listed) * (classes // listed)) % classes
     return _Target(
         [log_probs, ids],
         jax_ops.top_k_distillation_loss,
         jax_ops.linear_top_k_distillation_loss,
-        {"XLA": plain},
+        {"XLA": plain_top_k},
     )
 
 

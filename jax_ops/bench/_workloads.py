@@ -9,6 +9,7 @@ from typing import Any
 from jax_ops.bench import (
     _attention,
     _batch_fc,
+    _decode,
     _ensemble,
     _losses,
     _pooling,
@@ -19,6 +20,7 @@ from jax_ops.bench._case import Case, under_vmap
 
 _FAMILIES: dict[str, Callable[..., Case]] = {
     "attention": _attention.attention,
+    "decode": _decode.decode,
     "kl_div": _losses.kl_div,
     "distillation_loss": _losses.distillation_loss,
     "linear_distillation_loss": _losses.linear_distillation_loss,

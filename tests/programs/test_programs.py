@@ -25,6 +25,7 @@ SMALL_WORKLOADS = {
         "head_dim": 8,
         "window": [5, 2],
     },
+    "decode": {"batch": 2, "keys": 64, "heads": 2, "kv_heads": 1, "head_dim": 16},
     "kl_div": {"rows": 4, "classes": 9},
     "distillation_loss": {"rows": 4, "classes": 9, "beta": 0.5, "labelled": True},
     "linear_distillation_loss": {"rows": 4, "classes": 9, "student_width": 3, "teacher_width": 5},
@@ -72,6 +73,7 @@ def test_the_demo_fails_when_an_operator_is_wrong(wrong, monkeypatch, capsys):
 def no_timer(monkeypatch):
     """CUPTI needs a GPU, and tests do not judge speed."""
     monkeypatch.setattr(_timing, "microseconds", lambda *_, **__: 2.0)
+    monkeypatch.setattr(_timing, "RUNS", 1)
     monkeypatch.setattr(_timing, "bytes_per_microsecond", lambda: 1e3)
     monkeypatch.setattr(_timing, "flops_per_microsecond", lambda _: 1e6)
     monkeypatch.setitem(sys.modules, "torch", None)
@@ -89,10 +91,8 @@ def test_the_benchmarks_peers_compute_the_same_thing(no_timer, family, tmp_path)
         )
     assert "1.5 (short)" in _report.table(rows)
     _report.write_json(rows, tmp_path / "rows.json")
-    assert [row["speedup"] for row in json.loads((tmp_path / "rows.json").read_text())["rows"]] == [
-        1,
-        1,
-    ]
+    written = json.loads((tmp_path / "rows.json").read_text())["rows"]
+    assert [row["speedup"] for row in written] == [1] * (1 if family == "decode" else 2)
     _report.write_plot(rows, tmp_path / "rows.png")
     assert (tmp_path / "rows.png").read_bytes().startswith(b"\x89PNG")
 
@@ -104,6 +104,10 @@ def test_the_benchmarks_peers_compute_the_same_thing(no_timer, family, tmp_path)
         ("attention", {"form": "sinks-documents", "window": [5, 0]}),
         ("distillation_loss", {"beta": 0.0, "labelled": False}),
         ("attention", {"form": "sharded-decode", "tokens": 120, "window": [5, 0]}),
+        ("attention", {"form": "share", "window": [5, 0]}),
+        ("decode", {"ragged": True, "page": 16, "left": 20, "tokens": 2}),
+        ("decode", {"page": 32, "cache": "float8_e4m3fn", "dtype": "bfloat16"}),
+        ("decode", {"page": 16, "tokens": 30, "prefill": True}),
         ("distillation_loss", {"beta": 1.0}),
         ("distillation_loss", {"labelled": False, "vmap": 2, "reduction": "sum"}),
         ("batch_fc", {"vmap": 2}),
@@ -163,31 +167,54 @@ def test_rows_that_say_nothing_of_the_kernels_are_marked_and_not_drawn(tmp_path)
     assert [r.workload for r in rows if f"<!-- {r.workload} -->" in chart] == ["fair"]
 
 
-SMALL_STEPS = {
-    "distillation": {"batch": 1, "tokens": 16, "width": 64, "classes": 50, "layers": [1, 1]},
-    "attention_block": {"batch": 1, "tokens": 16, "width": 8, "heads": 2, "kv_heads": 1},
-    "local_correlation": {"volume": [6, 7, 8]},
-}
+ROWS = {"batch": 2, "tokens": 16, "dtype": "bfloat16"}
+DECODER = ROWS | {"layers": 1, "width": 16, "inner_width": 8, "classes": 50}
+DECODER |= {"heads": 2, "kv_heads": 1, "head_dim": 8}
+SMALL_STEPS = [
+    ROWS | {"model": "distillation", "width": 64, "classes": 50, "layers": [1, 1], "window": 3},
+    ROWS | {"model": "attention_block", "width": 8, "heads": 2, "kv_heads": 1, "window": 3},
+    ROWS | {"model": "encoder", "batch": 8, "layers": 1, "width": 16, "heads": 2, "classes": 50},
+    DECODER | {"model": "language_model", "window": 3},
+    DECODER | {"model": "language_model", "listed": 3},
+    DECODER | {"model": "generation", "new_tokens": 3},
+    CORRELATION := {"model": "local_correlation", "volume": [6, 7, 8], "window": 3, "dtype": "f"},
+]
 
 
-def measure_step(model, monkeypatch):
-    monkeypatch.setattr(_steps, "STEPS", 5)
-    dtype = "float32" if model == "local_correlation" else "bfloat16"
-    parameters = SMALL_STEPS[model] | {"model": model, "window": 3, "dtype": dtype}
-    return _steps.measure(_workloads.Workload("step/small", parameters))
+def measure_step(parameters):
+    return _steps.measure(_workloads.Workload("step/small", parameters), most_steps=5)
 
 
-@pytest.mark.parametrize("model", SMALL_STEPS)
-def test_a_whole_step_learns_what_its_peer_does(no_timer, model, monkeypatch):
-    row = measure_step(model, monkeypatch)
-    assert not row.skipped
+@pytest.mark.parametrize("parameters", SMALL_STEPS, ids=lambda x: x["model"])
+def test_a_whole_step_learns_what_its_peer_does(no_timer, parameters):
+    row = measure_step(parameters)
+    assert set(row.skipped) <= {"Tokamax"}, row.skipped
     assert len(row.losses["jax_ops"]) == 5
     assert "| step | -" in _report.table([row])
 
 
 def test_a_step_that_learns_something_else_is_not_timed(no_timer, monkeypatch):
     monkeypatch.setattr(jax_ops, "avg_pool3d", lambda x, **_: x)
-    assert "loss curve differs" in measure_step("local_correlation", monkeypatch).skipped["jax_ops"]
+    assert "loss curve differs" in measure_step(CORRELATION).skipped["jax_ops"]
+
+
+@pytest.mark.parametrize(
+    ("second_seed", "ours", "is_timed"), [(1.1, 1.15, True), (1.1, 1.3, False), (None, 1.15, False)]
+)
+def test_a_step_with_dropout_may_differ_as_seeds_do(
+    no_timer, monkeypatch, second_seed, ours, is_timed
+):
+    """With None the second seed fails, and gives no spread to go by."""
+
+    def loss(factor):
+        return lambda weights, *_: factor * weights["x"]
+
+    peers = {"first": loss(1.0), "second": loss(second_seed)}
+    model = _steps.Model(
+        {"x": jax.numpy.ones(())}, {}, lambda _: None, loss(ours), peers, has_dropout=True
+    )
+    monkeypatch.setitem(_steps.MODELS, "toy", lambda: model)
+    assert ("jax_ops" in measure_step({"model": "toy"}).times) == is_timed
 
 
 def test_the_benchmark_does_not_time_a_wrong_result(no_timer, monkeypatch):
@@ -209,6 +236,15 @@ def test_the_benchmark_goes_on_when_a_peer_fails_as_it_runs(no_timer):
     row = _measure.Row("any", "forward", 1, None)
     _measure._fill(row, case, _measure._compile_all(case, ["forward"])["forward"])
     assert (list(row.skipped), list(row.times)) == (["XLA"], ["other", "jax_ops"])
+
+
+def test_the_benchmark_checks_nothing_against_a_random_peer(no_timer):
+    case = Case(
+        [jax.numpy.ones(3)], 0, abs, {"random": lambda x: -x}, (1, 1), random_peers=["random"]
+    )
+    row = _measure.Row("any", "forward", 1, None)
+    _measure._fill(row, case, _measure._compile_all(case, ["forward"])["forward"])
+    assert list(row.times) == ["random", "jax_ops"]
 
 
 def test_the_benchmark_selects_by_family_or_name(capsys):
