@@ -49,6 +49,18 @@ def check_flax(layer, y, **_):
     assert_near(y, layer.out(layer.value(np.ones((2, 300, 256), np.float32))))
 
 
+def check_generation(model, prompts, lengths, tokens, **_):
+    """Each token is the likeliest one after a plain causal pass over all before it."""
+    for prompt, length, new in zip(prompts, lengths, tokens.T, strict=True):
+        sequence = np.append(prompt[:length], new[:-1])
+        x = model["tokens"][sequence] + model["positions"][: len(sequence)]
+        q, k, v = (np.einsum("td,dnh->tnh", x, model[name]) for name in "qkv")
+        out = jax.nn.dot_product_attention(q, k, v, is_causal=True)
+        logits = (out.reshape(len(x), -1) @ model["head"])[length - 1 :]
+        assert len(set(new.tolist())) > 3
+        np.testing.assert_allclose(logits[np.arange(len(new)), new], logits.max(-1), atol=0.1)
+
+
 def check_policy(policy, **_):
     def loss(x):
         return (jax_ops.sliding_window_attention(x, x, x) ** 2).sum()
@@ -71,6 +83,19 @@ def check_layers(x, weight, hidden, **_):
     assert_near(hidden, np.tanh(np.float32(x) @ np.asarray(weight)))
 
 
+def check_pooling(images, smoothed, coarse, **_):
+    padded = np.pad(images, [(0, 0), (1, 1), (1, 1), (0, 0)])
+    assert_near(
+        smoothed, np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2)).mean((4, 5))
+    )
+    assert_near(coarse, np.reshape(images, (8, 7, 4, 7, 4, 16)).mean((2, 4)))
+
+
+def check_ensemble(means, mixture, **_):
+    assert_near(means, [0.5, 0, 0.731])
+    assert_near(mixture, 0.2 * 0.5 + 0.5 * 0.731)
+
+
 def check_losses(hidden, embedding, labels, teacher_logits, **got):
     logits = np.float32(hidden) @ np.float32(embedding).T
     log_q, soft_q, soft_p = map(
@@ -85,14 +110,26 @@ def check_losses(hidden, embedding, labels, teacher_logits, **got):
     assert 0 < got["sparse"] < got["dense"]  # Joining outcomes can only lower a divergence.
 
 
+def check_sharding(q, head, labels, volume, out, loss, pooled, **_):
+    assert len(out.sharding.device_set) == jax.device_count()
+    dense = jax.nn.dot_product_attention(q, q, q, is_causal=True, local_window_size=(15, 0))
+    assert_near(out, dense)
+    assert_near(loss, jax_ops.reference.cross_entropy(dense.reshape(1, 256, 32) @ head, labels))
+    assert_near(pooled, jax_ops.reference.avg_pool3d(volume, 3, 2, 1))
+
+
 CHECKS = {
+    "docs/sharding.md-0": check_sharding,
     "docs/operators/losses.md-0": check_losses,
     "docs/operators/batch_fc.md-0": check_layers,
+    "docs/operators/pooling.md-0": check_pooling,
+    "docs/operators/ensemble.md-0": check_ensemble,
     "docs/operators.md-0": check_explain,
     "docs/operators.md-1": check_jacobian,
     "README.md-0": check_readme,
     "docs/operators/attention.md-0": check_options,
     "docs/operators/attention.md-1": check_flax,
+    "docs/operators/decoding.md-0": check_generation,
     "docs/transforms.md-0": check_policy,
 }
 
