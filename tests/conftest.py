@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 
@@ -18,7 +19,7 @@ import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 from operator_table import OPERATORS  # noqa: E402
 
-from jax_ops._core import explain, extension  # noqa: E402
+from jax_ops._core import explain, extension, plan  # noqa: E402
 
 # On a CPU, the many tiny programs would spend most of their time in LLVM.
 jax.config.update("jax_disable_most_optimizations", not harness.HAS_GPU)
@@ -33,7 +34,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--hopper", action="store_true", help="emulate Hopper's kernels in every test")
+
+
 def pytest_configure(config):
+    config.addinivalue_line("markers", "hopper: needs Hopper's kernels, on a GPU or the emulator")
     if not harness.HAS_GPU and not hasattr(config, "workerinput"):
         emulator.build()
 
@@ -65,6 +71,30 @@ def _compile_each_program_once(tmp_path_factory):
 def _free_compiled_programs():
     yield
     jax.clear_caches()
+
+
+@pytest.fixture(autouse=True)
+def _hopper(request):
+    is_needed = request.node.get_closest_marker("hopper")
+    if is_needed and harness.HAS_GPU and not harness.IS_HOPPER:
+        pytest.skip("needs Hopper")
+    is_emulated = not harness.HAS_GPU and (is_needed or request.config.getoption("hopper"))
+    with harness.emulated_hopper() if is_emulated else contextlib.nullcontext():
+        yield
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    """The names of the kernels in what the test has compiled so far."""
+    names, choose = set(), plan.choose
+
+    def recorded(*arguments, **options):
+        chosen = choose(*arguments, **options)
+        names.update(launch.kernel for launch in chosen.launches)
+        return chosen
+
+    monkeypatch.setattr(plan, "choose", recorded)
+    return names
 
 
 @pytest.fixture(params=["xla", "cuda"])

@@ -1,4 +1,4 @@
-# The portable kernels and their FFI handlers, compiled for the CPU.
+# The kernels and their FFI handlers, compiled for the CPU.
 cmake_minimum_required(VERSION 3.26)
 project(jax_ops_emulator LANGUAGES CXX)
 
@@ -6,7 +6,6 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS "${KERNEL_DIR}/*.cc" "${KERNEL_DIR}/*.cu")
-list(FILTER sources EXCLUDE REGEX "/sm90/[^/]*$")
 set_source_files_properties(${sources} PROPERTIES LANGUAGE CXX)
 # Only this file sees XLA, so only it is built again for another JAX.
 set_source_files_properties("${KERNEL_DIR}/ffi/handler.cc" PROPERTIES COMPILE_OPTIONS
@@ -14,10 +13,12 @@ set_source_files_properties("${KERNEL_DIR}/ffi/handler.cc" PROPERTIES COMPILE_OP
 set_source_files_properties("${KERNEL_DIR}/module.cc" PROPERTIES COMPILE_DEFINITIONS
                             "JAX_OPS_ARCHITECTURES=\"80\"")
 
-nanobind_add_module(emulator NOMINSIZE NOSTRIP ${sources} exports.cc mma.cc scheduler.cc)
-set_source_files_properties(mma.cc scheduler.cc PROPERTIES COMPILE_OPTIONS "-O3;-fno-sanitize=all")
+set(hardware mma.cc scheduler.cc tma.cc wgmma.cc)
+nanobind_add_module(emulator NOMINSIZE NOSTRIP ${sources} exports.cc ${hardware})
+set_source_files_properties(${hardware} PROPERTIES COMPILE_OPTIONS "-O3;-fno-sanitize=all")
 set_target_properties(emulator PROPERTIES CXX_STANDARD 20 SUFFIX .so)
-# include/ comes first: its files stand in for CUDA's headers, common/launch.cuh and arch/sm80/ptx.cuh.
+target_compile_definitions(emulator PRIVATE JAX_OPS_HOPPER)
+# include/ comes first: its files stand in for CUDA's headers, the launches and the instructions.
 target_include_directories(emulator PRIVATE include "${KERNEL_DIR}")
 # A misaligned vector faults on a GPU, so it must here. Fibers have no shadow stacks.
 target_compile_options(emulator PRIVATE -O1 -fno-strict-aliasing -fcf-protection=none -Wno-psabi

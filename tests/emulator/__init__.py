@@ -1,4 +1,4 @@
-"""Builds and loads the CPU emulator, which runs the real portable kernels without a GPU."""
+"""Builds and loads the CPU emulator, which runs the real kernels without a GPU."""
 
 import ctypes
 import fcntl
@@ -51,3 +51,6 @@ class Emulator:
 
     def set_reversed(self, reversed_order):
         self._library.SetReversed(ctypes.c_bool(reversed_order))
+
+    def set_hopper(self, is_hopper):
+        self._library.SetHopper(ctypes.c_bool(is_hopper))

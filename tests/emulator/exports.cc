@@ -5,3 +5,7 @@
 extern "C" __attribute__((visibility("default"))) void SetReversed(bool reversed) {
   emulator::SetReversed(reversed);
 }
+
+extern "C" __attribute__((visibility("default"))) void SetHopper(bool is_hopper) {
+  emulator::SetHopper(is_hopper);
+}

@@ -23,7 +23,9 @@ from test_dot_product_attention import check as check_every_option
 
 import jax_ops
 
-pytestmark = pytest.mark.skipif(not HAS_GPU, reason="too large for the emulator")
+pytestmark = pytest.mark.skipif(
+    f"not ({HAS_GPU} or config.getoption('hopper'))", reason="slow on the emulator"
+)
 
 # Only XLA's answer matters here, not its speed, so it need not compile many variants of a product.
 UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}

@@ -27,11 +27,24 @@ CPU = jax.devices("cpu")[0]
 FLOAT_TYPES = ["float32", "bfloat16", "float16", "float64"]
 TARGETS = re.findall(r"jax_ops_\w+_v\d+", (emulator.ROOT / "cuda/ffi/targets.h").read_text())
 
+_ARE_PORTABLE = [False, True] if HAS_GPU else [True]
+
 _emulator = functools.cache(emulator.Emulator)
 
 
 def use_emulator():
     extension.register(_emulator().extension, "cpu")
+
+
+@contextlib.contextmanager
+def emulated_hopper():
+    """The emulator then takes Hopper's path in place of the portable one."""
+    _emulator().set_hopper(True)
+    try:
+        with mock.patch(f"{__name__}._ARE_PORTABLE", [False]):
+            yield
+    finally:
+        _emulator().set_hopper(False)
 
 
 def crossed(axes):
@@ -80,7 +93,7 @@ def kernel_results(function, *arguments):
     The emulator's second run takes blocks, warps and lanes in the opposite order.
     """
     results = []
-    for portable in (False, True) if HAS_GPU else (True,):
+    for portable in _ARE_PORTABLE:
         with portable_kernels(portable):
             # Compiled afresh, or a CUDA graph could replay the other path's launches.
             lowered = jax.jit(lambda *a: function(*a)).lower(*arguments)

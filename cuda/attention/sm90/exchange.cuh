@@ -24,7 +24,7 @@ struct alignas(16) Exchange {
     const auto for_each_piece = [&](ptx::SharedAddress place, auto visit) {
       const auto of_array = [&](auto& array) {
 #pragma unroll
-        for (int i = 0; i < sizeof(array) / 16; ++i, place += sizeof(inbox[0]))
+        for (int i = 0; i < sizeof(array) / 16; ++i, place += 16 * kWarpSize)
           visit(place, array[i / 2][i % 2]);
       };
       (of_array(arrays), ...);

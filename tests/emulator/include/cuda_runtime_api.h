@@ -22,31 +22,28 @@ enum cudaError_t {
   cudaErrorInvalidValue,
   cudaErrorNoKernelImageForDevice,
   cudaErrorUnsupportedPtxVersion,
-  emulatorErrorDivergentBarrier,
+  emulatorErrorDeadlock,
 };
 
 inline const char* cudaGetErrorString(cudaError_t error) {
-  return error == emulatorErrorDivergentBarrier   ? "some threads missed a barrier"
+  return error == emulatorErrorDeadlock           ? "some threads missed a barrier"
          : error == cudaErrorIllegalAddress       ? "illegal address"
          : error == cudaErrorInvalidConfiguration ? "invalid launch configuration"
                                                   : "invalid argument";
 }
 
-// Each is the answer, for a GPU so small that blocks loop over several tiles even in small tests.
 enum cudaDeviceAttr {
-  cudaDevAttrComputeCapabilityMajor = 8,
-  cudaDevAttrComputeCapabilityMinor = 6,
-  cudaDevAttrMultiProcessorCount = 3,
-  cudaDevAttrMaxSharedMemoryPerBlockOptin = 99 * 1024,
+  cudaDevAttrComputeCapabilityMajor,
+  cudaDevAttrComputeCapabilityMinor,
+  cudaDevAttrMultiProcessorCount,
+  cudaDevAttrMaxSharedMemoryPerBlockOptin,
 };
 
 inline cudaError_t cudaDriverGetVersion(int* version) {
   return *version = CUDART_VERSION, cudaSuccess;
 }
 inline cudaError_t cudaGetDevice(int* ordinal) { return *ordinal = 0, cudaSuccess; }
-inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
-  return *value = attribute, cudaSuccess;
-}
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int ordinal);
 
 struct EmulatedIndex {
   unsigned x;
