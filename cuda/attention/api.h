@@ -24,6 +24,8 @@ inline constexpr int kIdBlockTokens = 64;
 
 // The size of the workspace for a tile of rows in the one-pass backward (sm90/query_grad_sums.cuh).
 inline constexpr int kTileSumsWords = 8480;
+// The keys of one of its blocks, and those of a word of its visits (sm90/visits.cuh).
+inline constexpr int kSummedBlockKeys = 128, kVisitWordKeys = 32 * kSummedBlockKeys;
 
 // Of the segment ids in a block of tokens, padding aside. With none, least exceeds greatest.
 struct alignas(8) IdBounds {
@@ -104,8 +106,9 @@ struct AttentionArgs {
   HeadArray out_grad, query_grad, key_grad, value_grad;
   const float* lse_grad;  // Like lse, or null.
   float* delta;           // Like lse: the sum of out * out_grad along the row, less lse_grad.
-  void*
-      tile_sums;  // Workspace, [batch, kv_heads, summed_tiles_per_head()], or null for two passes.
+  // Workspace, [batch, kv_heads, summed_tiles_per_head()], or null for two passes.
+  void* tile_sums;
+  void *visits, *visit_spans;  // Workspace, which one pass needs with ids or ranges.
   // Last: a lone word here puts Problem's first divisor where one load takes its two constants.
   QueryPass query_pass = QueryPass::kWhole;
 

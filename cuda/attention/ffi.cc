@@ -2,7 +2,8 @@
 // x the three parts of a packed array, p splits, b blocks of ids, w the two words of their bounds,
 // r tiles of rows, e the words of their sums, d the two words of a denominator, q the three of a
 // Reach, m and n the queries and keys of a mask, i and j those of a bias, y and z their blocks,
-// c the pieces of a decode, f their words. Paged: b sequences, a pages, s their size, l columns.
+// o blocks of keys and u words of them, c the pieces of a decode, f the words of a piece or a span.
+// Paged: b sequences, a pages, s their size, l columns.
 
 #include <climits>
 
@@ -153,9 +154,15 @@ void TakeWorkspace(Call& call, AttentionArgs& args, bool decodes = false) {
   args.runs_drawn = static_cast<unsigned*>(call.Workspace(
       "runs_drawn", "", DType::kInt32, wanted.draws_runs && (args.id_bounds || args.mask_tiles)));
   if (args.out_grad.data) {
-    const int tile_tokens = std::max(args.summed_tile_rows() / args.group, 1);
+    const Extent tiles{'r', 0, "t", std::max(args.summed_tile_rows() / args.group, 1)};
     args.tile_sums = call.Workspace("tile_records", "kre", DType::kFloat32, wanted.has_tile_sums,
-                                    {{'r', 0, "t", tile_tokens}, {'e', kTileSumsWords}});
+                                    {tiles, {'e', kTileSumsWords}});
+    const bool lists = args.tile_sums && (args.query_ids || args.key_ranges);
+    args.visits = call.Workspace("visits", "urw", DType::kInt32, lists,
+                                 {{'u', 0, "s", kVisitWordKeys}, tiles, {'w', 2}});
+    args.visit_spans = call.Workspace("visit_spans", "of", DType::kInt32, lists,
+                                      {{'o', 0, "s", kSummedBlockKeys}, {'f', 4}});
+    if (lists && !(args.visits && args.visit_spans)) args.tile_sums = nullptr;
     return;
   }
   const Extent splits = UpTo({'p', wanted.splits});

@@ -47,8 +47,7 @@ bool RefinesDelta(const AttentionArgs& args) {
 
 bool SuitsOnePass(const AttentionArgs& args) {
   return args.query_grad.data && HasKeyOrValueGrad(args) && !args.full_precision &&
-         !args.query_ids && !args.IsGeneral() &&
-         std::max(args.key.row_bytes, args.value.row_bytes) <= 256 &&
+         !args.ChangesWeights() && std::max(args.key.row_bytes, args.value.row_bytes) <= 256 &&
          std::min<int64_t>(args.left + args.right + 1, args.keys) >= kLeastOnePassWindow;
 }
 
@@ -136,10 +135,10 @@ cudaError_t LaunchAttentionBackward(const AttentionArgs& args, const Queue& queu
       if (HasKeyOrValueGrad(args) && !RefinesDelta(args) && !args.IsGeneral() &&
           FitsHopperNarrowBackward(args, queue.device))
         return LaunchHopperNarrowBackward(args, queue);
+      if (const cudaError_t error = LaunchSummaries(args, queue)) return error;
       if (args.tile_sums) return LaunchHopperOnePassBackward(args, queue);
-      cudaError_t error = LaunchSummaries(args, queue);
-      if (!error)
-        error = LaunchTwoPasses(LaunchHopperQueryGrad, LaunchHopperKeyValueGrad, args, queue);
+      const cudaError_t error =
+          LaunchTwoPasses(LaunchHopperQueryGrad, LaunchHopperKeyValueGrad, args, queue);
       if (error || !args.bias_grad) return error;
       return (args.bias.token_stride ? LaunchHopperBiasGrad : LaunchBiasGrad)(args, queue);
     }

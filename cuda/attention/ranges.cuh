@@ -33,6 +33,10 @@ class Ranges {
     return range.begin == range.end;
   }
 
+  __device__ bool IsUnused(const Problem& p, int index) const {
+    return BandOf(p).IsUnused(p, sequence_, index) | MeetsNothing(p, TokenOf(p, index));
+  }
+
   __device__ Range Union(const Problem& p, int first, int count) const {
     if (!p.key_ranges) return BandOf(p).Union(p, first, count);
     Range all{INT_MAX, 0};

@@ -154,6 +154,15 @@ PROGRAMS = {
     "attention-mask-by-head": Program(partial(general, (2, 9, 9)), [(2, 9, 2, 8), (9, 9)]),
     "attention-narrow-documents": documents(200, 16, window=(40, 0)),
     "attention-wide-documents": documents(200, 136, window=(300, 0)),
+    "attention-visits": attention(
+        70,
+        1100,
+        (2, 1),
+        16,
+        "bfloat16",
+        segment_ids=(np.arange(70) // 40, np.arange(1100) // 600),
+        **WIDE,
+    ),
     "avg_pool3d-split-sums": Program(
         partial(jax_ops.avg_pool3d, kernel_size=(20, 33, 35)), [(2, 20, 33, 35)]
     ),

@@ -1,7 +1,4 @@
-"""Programs saved with jax.export must keep running. save_programs.py describes them.
-
-On Hopper the 16-bit ones reach kernels and scratch buffers that the emulator passes over.
-"""
+"""Programs saved with jax.export must keep running. save_programs.py describes them."""
 
 import re
 from pathlib import Path
@@ -53,6 +50,20 @@ def test_a_saved_program_runs(path):
         allowed = tolerance * np.abs(want).max()
         assert allowed > 0
         np.testing.assert_allclose(np.asarray(got, np.float32), want, 0, allowed, equal_nan=False)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    "name",
+    [
+        *["attention-tile-records-64", "attention-tile-records-128", "attention-visits"],
+        *["attention-narrow-documents", "attention-wide-documents"],
+        *["batch_fc-panels", "linear_cross_entropy"],
+    ],
+)
+def test_a_saved_program_runs_on_hopper(name):
+    """These reach kernels and workspace that other GPUs pass over."""
+    test_a_saved_program_runs(FOLDER / f"{name}.bin")
 
 
 def test_programs_for_two_devices_hold_the_divided_form():

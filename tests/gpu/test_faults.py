@@ -110,6 +110,17 @@ CASES = {
     "attention-one-pass-128": attention(
         128, "OnePass", 200, 1100, window=(None, 0), query_offset=850
     ),
+    "attention-one-pass-documents": attention(
+        64, "VisitSpans", 1100, 1100, window=(None, 0), segment_ids=np.arange(1100) // 300 - 1
+    ),
+    "attention-one-pass-mask": (
+        bind(
+            jax_ops.dot_product_attention,
+            mask=np.arange(200)[:, None] // 70 != np.arange(1100) // 400,
+        ),
+        [(2, 200, 2, 128), *[(2, 1100, 2, 128)] * 2],
+        "VisitSpans",
+    ),
     "attention-decode": attention(128, "JoinPieces", 1, 2000, window=(None, 0), query_offset=1900),
     "attention-decode-padded": (
         bind(jax_ops.dot_product_attention, key_value_seq_lengths=np.array([1999, 300])),

@@ -25,6 +25,33 @@ def test_windows(kernels, case, planned):
     assert planned >= {f"sm90/{name}" for name in kernels.split()}
 
 
+KEY = np.arange(1030)
+QUERY = np.arange(150)[:, None] * 7
+# Each spreads a few queries over all the keys, so that blocks skip tiles and take uneven turns.
+LISTED = {
+    "documents": {"segment_ids": (QUERY.T // 400, KEY[None] // 400)},
+    "documents-that-return": {"segment_ids": (QUERY.T // 300 % 3 - 1, KEY[None] // 130 % 4 - 1)},
+    "falling-ranges": {"key_ranges": (900 - QUERY.T, 1200 - QUERY.T), "logits_soft_cap": 3.0},
+    "blocks": {"mask": coin(3, (2, 1, 3, 6)).repeat(50, 2).repeat(200, 3)[..., :1030]},
+    "by-head": {"mask": coin(3, (3, 150, 1030)) & (np.abs(KEY - QUERY) > 300)},
+}
+
+
+@pytest.mark.parametrize(("name", "size"), list(zip(LISTED, [64, 128] * 3, strict=False)))
+def test_one_pass_over_listed_tiles(name, size, planned):
+    check_every_option(150, 1030, heads=(3, 1), size=size, **LISTED[name])
+    assert planned >= {"sm90/visits", "sm90/backward_one_pass"}
+
+
+def test_one_pass_past_the_first_words_of_the_list(planned):
+    """A tile has visitors among over 32 blocks, and a block passes over 32 tiles at once."""
+    query_ids, key_ids = np.full((1, 72), -1), np.arange(4300)[None] // 128 % 16
+    query_ids[0, :2], query_ids[0, -1] = (0, 1), 1
+    options = {"segment_ids": (query_ids, key_ids), "window": (None, None), "query_offset": 0}
+    check(72, 4300, heads=(64, 1), size=8, **options)
+    assert "sm90/visits" in planned
+
+
 def test_a_mask_a_bias_and_dropout(planned):
     mask = coin(7, (1, 1, 3, 3)).repeat(50, 2).repeat(50, 3)
     options = {"mask": mask, "bias": (2, 150, 150), "dropout_rate": 0.25}

@@ -33,6 +33,13 @@ CASES = {
     ),
     "prefill": (90, 400, 2, {"window": (50, 0), "query_offset": np.array([-20, 150])}),
     "one-pass": (70, 1200, 2, {"window": (1023, 0), "query_offset": np.array([-20, 1050])}),
+    "one-pass-padding": (
+        70, 1030, 2,
+        {
+            "window": (None, None), "query_offset": 0,
+            "segment_ids": (padded(280)[:, ::4], np.where(padded(1030) < 0, -1, padded(1030) % 2)),
+        },
+    ),
     "decode": (1, 900, 4, {"window": (600, 0), "query_offset": np.array([3, 850])}),
 }  # fmt: skip
 FORMS = [("bfloat16", 64, None), ("float32", 16, None)]

@@ -4,33 +4,36 @@
 // a tile's gradient is added to the tile's sums, where blocks take turns in the order of their
 // keys, so the sum is the same every run. A block draws its keys when it starts, in that order too.
 // It therefore waits only for blocks that are already running, and cannot deadlock.
+//
+// The ranged form also takes segment ids, and visits only the tiles that visits.cuh lists.
 
 #include "attention/kernels.h"
+#include "attention/sm90/backward_one_pass_scheduler.cuh"
 #include "attention/sm90/loader.cuh"
-#include "attention/sm90/query_grad_sums.cuh"
+#include "attention/sm90/pair_steps.cuh"
 #include "attention/softmax_backward.cuh"
 #include "common/launch.cuh"
 
 namespace jax_ops::attention {
 namespace {
 
-constexpr int kBlockKeys = 2 * kTileRows;
+static_assert(kSummedBlockKeys == 2 * kTileRows);
 constexpr int kAdders = 3;  // Warps that take steps in turn, because an addition outlasts a step.
-constexpr int kSectionHeads = 16;  // Blocks that run together take this many, which stay in L2.
 constexpr int kKey = 0, kValue = 1, kQuery = 0, kOutGrad = 1;
 
 struct Params {
   CUtensorMap own[2], streamed[2], results[2];
   Problem problem;
   Logits logits;
-  RowTiles tiles;
+  KeyBlockPlan plan;
   bool stores[2];
-  int key_blocks;
-  int period;  // The most tiles that a block meets.
 };
 
-template <typename Mma>
+template <typename Mma, Form kForm>
 struct Memory {
+  static constexpr bool kListed = kForm != Form::kUsual;
+  // Beside the scores of 128 rows, the registers do not hold both a mask and its holes.
+  static constexpr bool kHoldsMasks = kListed && Mma::kPanels == 1;
   static constexpr int kStages = Mma::kPanels == 1 ? 2 : 3, kRows = 16 * Mma::kGroups;
   static constexpr int kScoreBytes = kTileRows * kRows * sizeof(typename Mma::T);
 
@@ -43,14 +46,21 @@ struct Memory {
   ptx::Barrier scores_filled[2], scores_freed[2];
   ptx::Barrier square_filled[2][kAdders], square_freed[2];
   int ticket;
+  VisitMailbox mailbox;
+  alignas(8) int32_t ids[kListed ? kStages : 1][kRows];
+  Mask<Side::kKeys> masks[kHoldsMasks ? 2 * kWarpgroupSize : 1];
+  static_assert(VisitMailbox::kSize >= kStages + 3);
 
   // The whole block runs this.
   __device__ void Init(const Params& params) {
-    if (threadIdx.x == 0) ticket = atomicAdd(&params.tiles.sums->blocks_started, 1);
+    if (threadIdx.x == 0) ticket = atomicAdd(&params.plan.tiles.sums->blocks_started, 1);
     if (threadIdx.x == kWarpSize) {
       landed.Init(1), own_filled.Init(kWarpSize);
-      for (int i = 0; i < kStages; ++i)
-        stage_filled[i].Init(kWarpSize), stage_freed[i].Init(2 * kWarpgroupSize);
+      if (kListed) mailbox.Init();
+      for (int i = 0; i < kStages; ++i) {
+        stage_filled[i].Init(kListed ? 2 * kWarpSize : kWarpSize);  // Once more for the ids.
+        stage_freed[i].Init(2 * kWarpgroupSize);
+      }
       for (int i = 0; i < 2; ++i) {
         scores_filled[i].Init(8), scores_freed[i].Init(8), square_freed[i].Init(1);
         for (ptx::Barrier& barrier : square_filled[i]) barrier.Init(4);
@@ -58,7 +68,7 @@ struct Memory {
       }
     }
     // No copy writes the unused rows of a tile, and as zeros they add nothing.
-    if (params.tiles.rows < kRows) {
+    if (params.plan.tiles.rows < kRows) {
       for (int byte = 16 * threadIdx.x; byte < sizeof(streamed); byte += 16 * blockDim.x)
         Vector<float>{}.Store(&streamed[0][0][0] + byte);
     }
@@ -67,33 +77,24 @@ struct Memory {
   }
 };
 
-// A block's keys, and the order in which it visits their tiles.
-struct Job {
-  int sequence, head, key_block;
-  int begin, steps, start;
+// What PairSteps asks of a computing warp.
+struct WarpKeys {
+  const Problem& p;
+  Place place;
 
-  __device__ Job(const Params& params, int ticket) {
-    const Problem& p = params.problem;
-    const int first_head = ticket / params.key_blocks / kSectionHeads * kSectionHeads;
-    const int heads = min(kSectionHeads, p.batch * p.kv_heads - first_head);
-    const int rest = ticket - first_head * params.key_blocks, member = first_head + rest % heads;
-    sequence = member / p.kv_heads, head = member % p.kv_heads, key_block = rest / heads;
-    const Range rows = Band<Side::kKeys>(p, sequence).Union(p, key_block * kBlockKeys, kBlockKeys);
-    begin = rows.begin / params.tiles.rows;
-    steps = rows.begin == rows.end ? 0 : CeilDiv(rows.end, params.tiles.rows) - begin;
-    // Tiles are visited downwards and in a circle, from one that neighbouring blocks start at too.
-    // They then reach every tile at about the same time, and find it in L2.
-    start = begin + min((params.tiles.count - 1 - begin) % params.period, steps - 1);
-  }
-
-  __device__ int Tile(int step) const { return start - step + (start - step < begin ? steps : 0); }
+  __device__ const Place& job() const { return place; }
+  __device__ Place ReadPlace() const { return place; }
+  __device__ static Range OwnIndices(const Place& place) { return {place.first, place.first + 16}; }
 };
 
-template <typename Mma>
+template <typename Mma, Form kForm>
 class Block {
  public:
-  __device__ Block(const Params& params, Memory<Mma>& memory)
-      : params_(params), p_(params.problem), m_(memory), job_(params, Uniform(memory.ticket)) {}
+  __device__ Block(const Params& params, Memory<Mma, kForm>& memory)
+      : params_(params),
+        p_(params.problem),
+        m_(memory),
+        job_(p_, params.plan, Uniform(memory.ticket)) {}
 
   // A whole warp runs this.
   __device__ void Load() const {
@@ -101,17 +102,20 @@ class Block {
     const Band<Side::kKeys> band(p_, job_.sequence);
 #pragma unroll 1
     for (int i = 0; i < 4; ++i) {
-      const TileSource<Side::kKeys> keys{job_.sequence, job_.head, FirstKey(i / 2), kTileRows,
-                                         band};
+      const TileSource<Side::kKeys, kForm> keys{job_.sequence, job_.head, FirstKey(i / 2),
+                                                kTileRows, band};
       loader.Load(keys, keys.FindUse(p_), params_.own[i % 2], ptx::ToShared(m_.own[i / 2][i % 2]),
                   Mma::kOwnPanelBytes, m_.own_filled);
     }
     m_.own_filled.Arrive();
-    const int rows = params_.tiles.rows;
+    const int rows = TileRows();
     RingPlace stage;
-    for (int step = 0; step < job_.steps; ++step, stage.Advance(kStages)) {
-      const TileSource<Side::kQueries> tile{job_.sequence, job_.head, job_.Tile(step) * rows, rows,
-                                            band.Reversed()};
+    for (int step = 0, distance = 0; step < job_.steps; ++step, stage.Advance(kStages)) {
+      const Visit visit =
+          kListed ? job_.FindVisit(params_.plan.table, distance) : Visit{job_.Tile(step)};
+      if (kListed && LaneIndex() == 0) m_.mailbox.Post(step, visit);
+      const TileSource<Side::kQueries, kForm> tile{job_.sequence, job_.head, visit.tile * rows,
+                                                   rows, band.Reversed()};
       const Use use = tile.FindUse(p_);
       ptx::Barrier& filled = m_.stage_filled[stage.index];
       if (stage.lap > 0) m_.stage_freed[stage.index].Wait(stage.lap - 1);
@@ -123,20 +127,21 @@ class Block {
       }
       if (ptx::IsLeader()) {
         filled.Expect(sizeof(m_.statistics[0]));
-        ptx::LoadBytes(ptx::ToShared(m_.statistics[stage.index]), SumsOf(step).statistics,
+        ptx::LoadBytes(ptx::ToShared(m_.statistics[stage.index]), SumsOf(visit.tile).statistics,
                        sizeof(m_.statistics[0]), filled);
       }
       filled.Arrive();
+      if (kListed) CopyIds(tile.first, m_.ids[stage.index], filled);
     }
+    if (kListed) ptx::CommitCopies(), ptx::WaitForCopies();  // None may outlive the warp.
   }
 
   // One lane runs this.
   __device__ void Add(int adder) const {
     const Band<Side::kQueries> band(p_, job_.sequence);
     for (int step = adder, lap = 0; step < job_.steps; step += kAdders, ++lap) {
-      TileSums& sums = SumsOf(step);
-      const int turn =
-          job_.key_block - band.Of(p_, job_.Tile(step) * params_.tiles.rows).begin / kBlockKeys;
+      const auto [tile, turn] = kListed ? m_.mailbox.Await(step) : VisitInWindow(band, step);
+      TileSums& sums = SumsOf(tile);
       if (turn > 0) ptx::AwaitValue(&sums.turn, turn);
 #pragma unroll 1
       for (int square = 0; square < 2; ++square) {
@@ -156,9 +161,13 @@ class Block {
   __device__ void Compute(int warp) const {
     const int group = warp / 4;
     const Place place{job_.sequence, job_.head, 0, FirstKey(group) + warp % 4 * 16};
-    Mask<Side::kKeys> mask(p_, Band<Side::kKeys>(p_, job_.sequence), place, /*has_ids=*/false,
-                           [](int) { return 0; });
-    mask.HideMissing(p_, place);
+    Mask<Side::kKeys> made(p_, Window(p_, job_.sequence), place, HasIds(),
+                           [&](int key) { return p_.Ids<Side::kKeys>(job_.sequence)[key]; });
+    made.HideMissing(p_, place);
+    const auto& mask =
+        Memory<Mma, kForm>::kHoldsMasks ? m_.masks[threadIdx.x - kWarpgroupSize] = made : made;
+    PairSteps<Side::kKeys, Mma::kGroups, kForm> pairs(p_, job_.sequence,
+                                                      WarpKeys::OwnIndices(place));
     const auto own = [&](int array) { return ptx::ToShared(m_.own[group][array]); };
     typename Mma::Sums key_grad, value_grad;
     m_.own_filled.Wait(0);
@@ -169,19 +178,23 @@ class Block {
       };
       Scores s[Mma::kGroups], grad[Mma::kGroups];
       m_.stage_filled[stage.index].Wait(stage.lap);
+      pairs.Enter(WarpKeys{p_, place}, {FirstRow(step), FirstRow(step) + TileRows()});
       ptx::BeginProducts();
       Mma::StartRowProducts(s, own(kKey), streamed(kQuery));
       Mma::StartRowProducts(grad, own(kValue), streamed(kOutGrad));
       ptx::CommitProducts();
       const float* const statistics = m_.statistics[stage.index];
-      const ScoredRows rows{job_.sequence, job_.head, job_.Tile(step) * params_.tiles.rows,
+      const ScoredRows rows{job_.sequence, job_.head, FirstRow(step),
                             AnyIsLarge<kRows>(statistics)};
       ptx::WaitForProducts();
       ptx::Pin(s), ptx::Pin(grad);
 
       SoftmaxBackward<false, Side::kKeys>(
           p_, params_.logits, rows, s, grad,
-          [&] { mask.Apply(s, rows.first, false, [](int) { return nullptr; }); },
+          [&] {
+            pairs.HideHoles(s);
+            mask.ApplyToTile(s, rows.first, HasIds(), [&] { return m_.ids[stage.index]; });
+          },
           [&](int g, int j, int i) { return ColumnScalar(statistics + 16 * g, j, i); },
           [&](int g, int j, int i) { return ColumnScalar(statistics + kRows + 16 * g, j, i); });
       const typename Mma::Weights probabilities(s), score_grads(grad);
@@ -223,13 +236,33 @@ class Block {
   }
 
  private:
-  static constexpr int kStages = Memory<Mma>::kStages, kRows = Memory<Mma>::kRows;
+  static constexpr int kStages = Memory<Mma, kForm>::kStages, kRows = Memory<Mma, kForm>::kRows;
+  static constexpr bool kListed = Memory<Mma, kForm>::kListed;
+  using Window = std::conditional_t<kListed, Ranges<Side::kKeys>, Band<Side::kKeys>>;
 
+  __device__ bool HasIds() const { return kListed && p_.query_ids; }
+  __device__ int TileRows() const { return params_.plan.tiles.rows; }
   __device__ int FirstKey(int group) const {
-    return job_.key_block * kBlockKeys + group * kTileRows;
+    return job_.index * kSummedBlockKeys + group * kTileRows;
   }
-  __device__ TileSums& SumsOf(int step) const {
-    return params_.tiles.Of(p_, job_.sequence, job_.head)[job_.Tile(step)];
+  __device__ int FirstRow(int step) const {
+    return (kListed ? Uniform(m_.mailbox.Read(step).tile) : job_.Tile(step)) * TileRows();
+  }
+  __device__ TileSums& SumsOf(int tile) const {
+    return params_.plan.tiles.Of(p_, job_.sequence, job_.head)[tile];
+  }
+
+  __device__ Visit VisitInWindow(const Band<Side::kQueries>& band, int step) const {
+    const int tile = job_.Tile(step);
+    return {tile, job_.index - band.Of(p_, tile * TileRows()).begin / kSummedBlockKeys};
+  }
+
+  __device__ void CopyIds(int first, int32_t* ids, ptx::Barrier& filled) const {
+#pragma unroll 1
+    for (int row = ptx::Opaque(LaneIndex()); row < kRows; row += kWarpSize)
+      CopyId<Side::kQueries>(p_, job_.sequence, first + min(row, TileRows() - 1), ids + row);
+    filled.ArriveAfterCopies();
+    __syncwarp();
   }
 
   __device__ static void ArriveAsWarp(ptx::Barrier& barrier) {
@@ -258,7 +291,7 @@ class Block {
     ptx::BeginProducts();
     ptx::MultiplyTransposed<typename Mma::T, false>(square, a, b);
 #pragma unroll
-    for (int i = 1; i < kBlockKeys / 16; ++i) {
+    for (int i = 1; i < kSummedBlockKeys / 16; ++i) {
       const auto offset = [&](int group_bytes) {
         return (i / 4 * group_bytes + i % 4 * 16 * 128) / 16;
       };
@@ -281,16 +314,16 @@ class Block {
 
   const Params& params_;
   const Problem& p_;
-  Memory<Mma>& m_;
-  const Job job_;
+  Memory<Mma, kForm>& m_;
+  const KeyBlock<kListed> job_;
 };
 
-template <typename Mma>
+template <typename Mma, Form kForm>
 __global__ void __launch_bounds__(3 * kWarpgroupSize, 1)
     OnePassKernel(const __grid_constant__ Params params) {
-  auto& memory = *reinterpret_cast<Memory<Mma>*>(PanelMemory());
+  auto& memory = *reinterpret_cast<Memory<Mma, kForm>*>(PanelMemory());
   memory.Init(params);
-  const Block<Mma> block(params, memory);
+  const Block<Mma, kForm> block(params, memory);
   const int warp = Uniform(WarpIndex());
   if (warp < 4) {
     ptx::ShrinkRegisters<24>();
@@ -302,25 +335,24 @@ __global__ void __launch_bounds__(3 * kWarpgroupSize, 1)
   }
 }
 
-template <typename Mma>
+template <typename Mma, Form kForm>
 cudaError_t LaunchOnePass(const AttentionArgs& args, const Queue& queue) {
-  Params params{.problem = Problem(args), .logits = Logits(args), .tiles = RowTiles(args)};
-  params.key_blocks = CeilDiv(args.keys, kBlockKeys);
-  params.period = std::min<int64_t>(WindowSpan(args, Side::kKeys, kBlockKeys, params.tiles.rows),
-                                    params.tiles.count);
+  Params params{.problem = Problem(args), .logits = Logits(args), .plan = KeyBlockPlan(args)};
   cudaError_t error =
       DescribeArrays(queue, params.own, args, {args.key, args.value}, Side::kKeys, kTileRows);
   if (!error)
     error = DescribeArrays(queue, params.streamed, args, {args.query, args.out_grad},
-                           Side::kQueries, params.tiles.rows);
+                           Side::kQueries, params.plan.tiles.rows);
   if (!error)
     error = DescribeArrays(queue, params.results, args, {args.key_grad, args.value_grad},
                            Side::kKeys, kTileRows);
   params.stores[kKey] = args.key_grad.data, params.stores[kValue] = args.value_grad.data;
-  const Grid grid{int64_t{args.batch} * args.kv_heads * params.key_blocks, 3 * kWarpgroupSize,
-                  sizeof(Memory<Mma>)};
+  const Grid grid{int64_t{args.batch} * args.kv_heads * params.plan.table.key_blocks,
+                  3 * kWarpgroupSize, sizeof(Memory<Mma, kForm>)};
+  if (!error && args.visits) error = LaunchVisits(args, queue);
   if (!error) error = LaunchOpenSums(args, queue);
-  if (!error) error = Launch("sm90/backward_one_pass", OnePassKernel<Mma>, grid, queue, params);
+  if (!error)
+    error = Launch("sm90/backward_one_pass", OnePassKernel<Mma, kForm>, grid, queue, params);
   return error ? error : LaunchCloseSums(args, queue);
 }
 
@@ -329,7 +361,9 @@ cudaError_t LaunchOnePass(const AttentionArgs& args, const Queue& queue) {
 cudaError_t LaunchHopperOnePassBackward(const AttentionArgs& args, const Queue& queue) {
   return DispatchPanels(args, [&]<typename T, int kPanels>() {
     if constexpr (kPanels <= 2) {
-      return LaunchOnePass<WarpgroupMma<T, kPanels, 8 / kPanels>>(args, queue);
+      using Mma = WarpgroupMma<T, kPanels, 8 / kPanels>;
+      return args.visits ? LaunchOnePass<Mma, Form::kRanged>(args, queue)
+                         : LaunchOnePass<Mma, Form::kUsual>(args, queue);
     } else {
       return cudaErrorInvalidValue;
     }

@@ -21,6 +21,37 @@ __device__ int BlockOf(const Problem& p, int index) {
   return p.Locate<kSide>(min(index, p.Count<kSide>() - 1)).quotient / kIdBlockTokens;
 }
 
+// The least and the greatest of some ids, padding aside.
+struct IdSpan {
+  int least = INT_MAX, greatest = -1;
+
+  __device__ bool Meets(IdSpan other) const {
+    return max(other.least, least) <= min(other.greatest, greatest);
+  }
+};
+
+// Of the blocks that hold these indices.
+template <Side kSide>
+__device__ IdSpan IdsIn(const Problem& p, int sequence, Range range) {
+  IdSpan ids;
+#pragma unroll 1
+  for (int block = BlockOf<kSide>(p, range.begin); block <= BlockOf<kSide>(p, range.end - 1);
+       ++block) {
+    const IdBounds bounds = BoundsOf<kSide>(p, sequence, block);
+    ids = {min(ids.least, static_cast<int>(bounds.least)), max(ids.greatest, bounds.greatest)};
+  }
+  return ids;
+}
+
+// The mask's TileContents at one of the four corners of these pairs.
+__device__ inline uint32_t MaskTileAt(const Problem& p, int sequence, Range rows, Range keys,
+                                      int corner) {
+  const int row_block = BlockOf<Side::kQueries>(p, corner & 1 ? rows.begin : rows.end - 1);
+  const int key_block = BlockOf<Side::kKeys>(p, corner & 2 ? keys.begin : keys.end - 1);
+  const int64_t line = int64_t{sequence} * CeilDiv(p.queries, kIdBlockTokens) + row_block;
+  return p.mask_tiles[line * CeilDiv(p.keys, kIdBlockTokens) + key_block];
+}
+
 // Whether `count` rows and the keys that they meet, at most kMostKeys, have one id that is not
 // padding. A whole warp calls this. It reads the ids themselves, all at once.
 template <int kMostKeys>
@@ -60,19 +91,14 @@ template <Side kOwn>
 __device__ Range TrimToDocuments(const Problem& p, int sequence, Range own, Range streamed) {
   constexpr Side kStreamed = Other(kOwn);
   if (streamed.begin == streamed.end) return streamed;
-  int least = INT_MAX, greatest = -1;
-#pragma unroll 1
-  for (int block = BlockOf<kOwn>(p, own.begin); block <= BlockOf<kOwn>(p, own.end - 1); ++block) {
-    const IdBounds bounds = BoundsOf<kOwn>(p, sequence, block);
-    least = min(least, static_cast<int>(bounds.least)), greatest = max(greatest, bounds.greatest);
-  }
+  const IdSpan ids = IdsIn<kOwn>(p, sequence, own);
   const int last_block = BlockOf<kStreamed>(p, streamed.end - 1);
   int first = INT_MAX, last = -1;
 #pragma unroll 1
   for (int start = BlockOf<kStreamed>(p, streamed.begin); start <= last_block; start += kWarpSize) {
     const int block = min(start + ptx::Opaque(LaneIndex()), last_block);
     const IdBounds bounds = BoundsOf<kStreamed>(p, sequence, block);
-    if (max(static_cast<int>(bounds.least), least) <= min(bounds.greatest, greatest))
+    if (ids.Meets({static_cast<int>(bounds.least), bounds.greatest}))
       first = min(first, block), last = block;
   }
   first = __reduce_min_sync(kAllLanes, first), last = __reduce_max_sync(kAllLanes, last);

@@ -22,7 +22,7 @@ class PairSteps {
       has_holes_ = Uniform(Ranges<kOwn>(sequence).HasHoles(p, own.begin, own.end - own.begin));
   }
 
-  // Comes first. False, in the whole warpgroup, if the mask hides all of the tile.
+  // Comes first. False, in every warp with these own indices, if the mask hides all of the tile.
   __device__ bool Enter(const auto& work, Range tile) {
     holes_ = 0;
     const bool is_fetched = std::exchange(is_next_fetched_, false);
@@ -34,7 +34,9 @@ class PairSteps {
       for (int g = 0; contents & kSomeHidden && g < kGroups; ++g)
         holes_ |= Holes{PairsFrom(work, tile.begin + 16 * g).Holes()} << 8 * g;
     }
-    if (HasBias(work.p) && !is_fetched) FetchBias(work, tile);
+    if constexpr (kForm == Form::kGeneral) {
+      if (HasBias(work.p) && !is_fetched) FetchBias(work, tile);
+    }
     return true;
   }
 
@@ -110,13 +112,8 @@ class PairSteps {
     const Range own = work.OwnIndices(work.job());
     const Range rows = kOwn == Side::kQueries ? own : tile,
                 keys = kOwn == Side::kQueries ? tile : own;
-    const int lane = ptx::Opaque(LaneIndex());
-    const int row_block = BlockOf<Side::kQueries>(p, lane & 1 ? rows.begin : rows.end - 1);
-    const int key_block = BlockOf<Side::kKeys>(p, lane & 2 ? keys.begin : keys.end - 1);
-    const int64_t line =
-        int64_t{work.job().sequence} * CeilDiv(p.queries, kIdBlockTokens) + row_block;
-    return __reduce_or_sync(kAllLanes,
-                            p.mask_tiles[line * CeilDiv(p.keys, kIdBlockTokens) + key_block]);
+    return __reduce_or_sync(
+        kAllLanes, MaskTileAt(p, work.job().sequence, rows, keys, ptx::Opaque(LaneIndex())));
   }
 
   int has_holes_ = false,

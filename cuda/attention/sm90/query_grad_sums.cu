@@ -1,6 +1,7 @@
 // The kernels before and after backward_one_pass.cu's. A block takes one tile of query rows.
 
 #include "attention/head_rows.cuh"
+#include "attention/ranges.cuh"
 #include "attention/sm90/query_grad_sums.cuh"
 #include "attention/softmax_backward.cuh"
 #include "common/dispatch.cuh"
@@ -61,8 +62,7 @@ __global__ void __launch_bounds__(kThreads) OpenKernel(const __grid_constant__ P
   if (row < tile.rows) {
     const int64_t index = p.FirstStatistic(tile.sequence, tile.head) + tile.first + row;
     shift = BackwardShift(p.lse[index]);
-    if (p.may_have_unused &&
-        Band<Side::kQueries>(p, tile.sequence).IsUnused(p, tile.sequence, tile.first + row))
+    if (p.may_have_unused && Ranges<Side::kQueries>(tile.sequence).IsUnused(p, tile.first + row))
       dot = 0;
     if (p.lse_grad) dot -= p.lse_grad[index];
     p.delta[index] = dot;
