@@ -11,9 +11,19 @@ namespace {
 
 using T = __nv_bfloat16;
 constexpr int kSize = 64, kCount = kSize * kSize;
-using Mma = WarpgroupMma<T, 1>;
+using Mma = WarpgroupMma<Heads<T, kSize>>;
 
-enum Check { kRows, kHalves, kColumns, kTransposed, kStaged, kAdded, kChecks };
+enum Check {
+  kRows,
+  kHalves,
+  kColumns,
+  kColumns80,
+  kColumns96,
+  kTransposed,
+  kStaged,
+  kAdded,
+  kChecks
+};
 
 struct Buffers {
   T a[kCount], b[kCount], staged[kCount];
@@ -40,11 +50,20 @@ __device__ void Save(const Scores (&s)[4], float* result) {
   });
 }
 
-template <typename Start>
-__device__ void Multiply(Scores (&s)[4], Start start) {
+template <int kGroups, typename Start>
+__device__ void Multiply(Scores (&s)[kGroups], Start start) {
   ptx::Pin(s), ptx::BeginProducts();
   start();
   ptx::CommitProducts(), ptx::WaitForProducts(), ptx::Pin(s);
+}
+
+// Multiplies by a panel and part of the next, and saves the last columns.
+template <int kWidth>
+__device__ void MultiplyPastAPanel(const Mma::Weights& weights, ptx::SharedAddress panels,
+                                   float* result) {
+  Mma::Sums<kWidth> sums;
+  Multiply(sums.blocks[0], [&] { sums.StartAdd(weights, panels); });
+  Save(reinterpret_cast<Scores(&)[4]>(sums.blocks[0][(kWidth - kSize) / 16]), result);
 }
 
 __global__ void TileKernel(const __grid_constant__ Params p) {
@@ -60,19 +79,21 @@ __global__ void TileKernel(const __grid_constant__ Params p) {
   m.filled.Wait(0);
 
   Scores s[4] = {};
-  Multiply(s, [&] { Mma::StartRowProducts(s, a, b); });
+  Multiply(s, [&] { Mma::StartScores(s, a, b); });
   Save(s, results[kRows]);
   Scores by_halves[4] = {};
   Multiply(by_halves, [&] {
     auto& halves = reinterpret_cast<Scores(&)[2][2]>(by_halves);
-    Mma::StartRowProducts(halves[0], a, b), Mma::StartRowProducts(halves[1], a, b + 32 * 128);
+    Mma::StartScores(halves[0], a, b), Mma::StartScores(halves[1], a, b + 32 * 128);
   });
   Save(by_halves, results[kHalves]);
   const Mma::Weights weights(s);
   weights.Stage(ptx::ToShared(m.staged));
-  Mma::Sums sums;
+  Mma::ValueSums sums;
   Multiply(sums.blocks[0], [&] { sums.StartAdd(weights, b); });
   Save(sums.blocks[0], results[kColumns]);
+  MultiplyPastAPanel<80>(weights, a, results[kColumns80]);
+  MultiplyPastAPanel<96>(weights, a, results[kColumns96]);
   Scores transposed[4] = {};
   Multiply(transposed, [&] {
 #pragma unroll
@@ -150,6 +171,14 @@ int Run() {
   report("MultiplyRows32", kHalves, by_rows);
   report("MultiplyColumns", kColumns,
          [&](int m, int n, int k) { return at(host.results[kRows], m, k) * at(host.b, k, n); });
+  const auto from_column = [&](int first) {
+    return [&, first](int m, int n, int k) {
+      return at(host.results[kRows], m, k) *
+             at(first + n < kSize ? host.a : host.b, k, (first + n) % kSize);
+    };
+  };
+  report("MultiplyColumns80", kColumns80, from_column(16));
+  report("MultiplyColumns96", kColumns96, from_column(32));
   report("MultiplyTransposed", kTransposed,
          [&](int m, int n, int k) { return at(host.a, k, m) * at(host.b, k, n); });
   report("StoreMatrices StoreBox", kStaged, by_rows);

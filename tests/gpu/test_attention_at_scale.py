@@ -67,7 +67,15 @@ def test_long_runs(heads, kv_heads, window, size):
     check(2, 2500, heads, kv_heads, size, window=window)
 
 
-@pytest.mark.parametrize("size", [64, 128, 256, 512])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("left", [300, None])
+@pytest.mark.parametrize(("size", "value_size"), [(72, 80), (96, 96), (192, 128), (136, 8)])
+def test_heads_that_end_inside_a_panel(size, value_size, left, dtype):
+    options = {"size": size, "value_size": value_size, "window": (left, 0), "dtype": dtype}
+    check_densely(1100, heads=(3, 1), sinks=True, **options)
+
+
+@pytest.mark.parametrize("size", [64, 96, 128, 256, 512])
 @pytest.mark.parametrize("order", ["packed", "shuffled"])
 def test_skipping_other_documents(order, size):
     rng = np.random.default_rng(0)

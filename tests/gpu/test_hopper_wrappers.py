@@ -27,6 +27,7 @@ def test_each_wrapper_on_one_tile(tmp_path):
     if not IS_HOPPER:  # Only now, so that any machine notices when the program stops compiling.
         pytest.skip("it compiles, but needs Hopper to run")
     assert subprocess.check_output([program], text=True, timeout=60).split() == [
-        *["LoadBox", "MultiplyRows", "MultiplyRows32", "MultiplyColumns", "MultiplyTransposed"],
+        *["LoadBox", "MultiplyRows", "MultiplyRows32", "MultiplyColumns"],
+        *["MultiplyColumns80", "MultiplyColumns96", "MultiplyTransposed"],
         *["StoreMatrices", "StoreBox", "StoreBytes", "LoadBytes", "AddFloats", "SendToBlock"],
     ]

@@ -8,6 +8,8 @@ from test_dot_product_attention import coin
 
 pytestmark = pytest.mark.hopper
 
+WHOLE = {"heads": (1, 1), "window": (None, None), "query_offset": 0}
+
 
 @pytest.mark.parametrize(
     ("kernels", "case"),
@@ -16,6 +18,10 @@ pytestmark = pytest.mark.hopper
         ("forward backward_narrow", {"size": 128, "window": (64, 64), "dtype": "float16"}),
         ("forward query_grad key_value_grad", {"size": 256, "heads": (3, 1)}),
         ("forward query_grad key_value_grad", {"size": 264, "heads": (1, 1)}),
+        ("forward query_grad key_value_grad", {"size": 72, "heads": (1, 1), "window": (150, 0)}),
+        ("forward query_grad key_value_grad", {"size": 56, "value_size": 96, "window": (150, 0)}),
+        ("forward query_grad key_value_grad", {"size": 192, "value_size": 128, "heads": (2, 1)}),
+        ("forward backward_one_pass", {"keys": 1030, "size": 96, **WHOLE}),
         ("forward backward_one_pass", {"keys": 1030, "window": (None, 0), "query_offset": 700}),
     ],
     ids=str,
@@ -37,7 +43,7 @@ LISTED = {
 }
 
 
-@pytest.mark.parametrize(("name", "size"), list(zip(LISTED, [64, 128] * 3, strict=False)))
+@pytest.mark.parametrize(("name", "size"), list(zip(LISTED, [64, 128, 80, 128, 64], strict=True)))
 def test_one_pass_over_listed_tiles(name, size, planned):
     check_every_option(150, 1030, heads=(3, 1), size=size, **LISTED[name])
     assert planned >= {"sm90/visits", "sm90/backward_one_pass"}

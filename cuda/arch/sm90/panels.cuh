@@ -53,15 +53,15 @@ inline cudaError_t DescribePanels(const Queue& queue, CUtensorMap& map, const vo
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
 
-// Starts sums = left * transpose(right), over kPanels panels. The left has kTileRows rows.
-template <typename T, int kPanels, int kGroups>
+// Starts sums = left * transpose(right), over kColumns columns. The left has kTileRows rows.
+template <typename T, int kColumns, int kGroups>
 __device__ void StartPanelProducts(ptx::ProductSums<kGroups>& sums, ptx::SharedAddress left,
                                    ptx::SharedAddress right, int right_panel_bytes) {
   const uint32_t a = ptx::PanelDescriptor(left, kPanelBytes);
   const uint32_t b = ptx::PanelDescriptor(right, right_panel_bytes);
   ptx::MultiplyRows<T, false>(sums, a, b);
 #pragma unroll
-  for (int step = 1; step < 4 * kPanels; ++step) {
+  for (int step = 1; step < kColumns / 16; ++step) {
     ptx::MultiplyRows<T, true>(sums, a + step / 4 * kPanelBytes / 16 + step % 4 * 2,
                                b + step / 4 * right_panel_bytes / 16 + step % 4 * 2);
   }

@@ -147,6 +147,35 @@ __device__ inline void MultiplyColumns(ProductSums<kGroups>& sums, const uint32_
                 "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b), "n"(kDescriptorHigh))
 }
 
+// The same for a panel, and the first 16 or 32 columns of the next.
+template <typename T, int kGroups>
+  requires(kGroups == 5 || kGroups == 6)
+__device__ inline void MultiplyColumns(ProductSums<kGroups>& sums, const uint32_t (&a)[4],
+                                       uint32_t b) {
+#define JAX_OPS_WGMMA_PART(type, n, descriptor, more_sums, fragments, ...)                 \
+  asm volatile("{\n.reg .b64 b;\nmov.b64 b, {" descriptor                                  \
+               "};\n"                                                                      \
+               "wgmma.mma_async.sync.aligned.m64n" n "k16.f32." type " {" JAX_OPS_FIRST_32 \
+               ", %32, %33, %34, %35, %36, %37, %38, %39" more_sums "}, {" fragments       \
+               "}, b, 1, 1, 1, 1;\n}"                                                      \
+               : JAX_OPS_SUM_32(0), __VA_ARGS__                                            \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b), "n"(kDescriptorHigh))
+#define JAX_OPS_WGMMA_80_96(type)                                                                 \
+  if constexpr (kGroups == 5) {                                                                   \
+    JAX_OPS_WGMMA_PART(type, "80", "%44, %45", "", "%40, %41, %42, %43", JAX_OPS_SUM_8(sums[4])); \
+  } else {                                                                                        \
+    JAX_OPS_WGMMA_PART(type, "96", "%52, %53", ", %40, %41, %42, %43, %44, %45, %46, %47",        \
+                       "%48, %49, %50, %51", JAX_OPS_SUM_8(sums[4]), JAX_OPS_SUM_8(sums[5]));     \
+  }
+  if constexpr (std::is_same_v<T, __half>) {
+    JAX_OPS_WGMMA_80_96("f16.f16")
+  } else {
+    JAX_OPS_WGMMA_80_96("bf16.bf16")
+  }
+#undef JAX_OPS_WGMMA_80_96
+#undef JAX_OPS_WGMMA_PART
+}
+
 #undef JAX_OPS_WGMMA
 #undef JAX_OPS_WGMMA_AS
 #undef JAX_OPS_NEXT_32

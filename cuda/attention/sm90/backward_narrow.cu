@@ -248,7 +248,8 @@ class KeyOwner {
       Mask<Side::kKeys> mask(p_, Band<Side::kKeys>(p_, 0), place, p_.key_ids,
                              [&](int key) { return p_.Ids<Side::kKeys>(place.sequence)[key]; });
       mask.HideMissing(p_, place);
-      typename Mma::Sums key_grad, value_grad;
+      typename Mma::KeySums key_grad;
+      typename Mma::ValueSums value_grad;
       Await(stage().keys_filled);
       for (;; NextStep()) {
         AddStep(mask, key_grad, value_grad);
@@ -298,12 +299,12 @@ class KeyOwner {
     return false;
   }
 
-  __device__ void AddStep(const Mask<Side::kKeys>& mask, typename Mma::Sums& key_grad,
-                          typename Mma::Sums& value_grad) const {
+  __device__ void AddStep(const Mask<Side::kKeys>& mask, typename Mma::KeySums& key_grad,
+                          typename Mma::ValueSums& value_grad) const {
     Scores s[4], grad[4];
     ptx::BeginProducts();
-    Mma::StartRowProducts(s, m_.Keys(tile_, kKey), m_.Rows(index_, kQuery));
-    Mma::StartRowProducts(grad, m_.Keys(tile_, kValue), m_.Rows(index_, kOutGrad));
+    Mma::StartScores(s, m_.Keys(tile_, kKey), m_.Rows(index_, kQuery));
+    Mma::StartWeightGrads(grad, m_.Keys(tile_, kValue), m_.Rows(index_, kOutGrad));
     ptx::CommitProducts();
     Await(stage().summarised);
     const RowScalars& scalars = m_.Scalars(index_);
@@ -337,7 +338,7 @@ class KeyOwner {
   __device__ void StageQueryGrad() const {
     const int tiles = key_tiles(), retired = retiring();
     const float scale = Scale();
-    typename Mma::Sums query_grad;
+    typename Mma::KeySums query_grad;
     query_grad.Pin();
 #pragma unroll 1
     for (int i = 0; i < tiles; ++i) {
@@ -424,10 +425,10 @@ cudaError_t LaunchHopperNarrowBackward(const AttentionArgs& args, const Queue& q
   describe(&params.query_grad, {args.query_grad}, Side::kQueries);
   describe(params.key_grads, {args.key_grad, args.value_grad}, Side::kKeys);
   if (error) return error;
-  return DispatchPanels(args, [&]<typename T, int kPanels>() {
-    if constexpr (kPanels <= 2) {
-      using Mma = WarpgroupMma<T, kPanels>;
-      const Grid grid{plan.teams * args.kv_heads, (1 + CountOwners(kPanels)) * kWarpgroupSize,
+  return DispatchPanels(args, [&]<typename H>() {
+    if constexpr (H::kPanels <= 2) {
+      using Mma = WarpgroupMma<H>;
+      const Grid grid{plan.teams * args.kv_heads, (1 + CountOwners(H::kPanels)) * kWarpgroupSize,
                       sizeof(Memory<Mma>)};
       return Launch("sm90/backward_narrow", NarrowBackwardKernel<Mma>, grid, queue, params);
     } else {

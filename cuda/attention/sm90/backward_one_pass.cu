@@ -169,7 +169,8 @@ class Block {
     PairSteps<Side::kKeys, Mma::kGroups, kForm> pairs(p_, job_.sequence,
                                                       WarpKeys::OwnIndices(place));
     const auto own = [&](int array) { return ptx::ToShared(m_.own[group][array]); };
-    typename Mma::Sums key_grad, value_grad;
+    typename Mma::KeySums key_grad;
+    typename Mma::ValueSums value_grad;
     m_.own_filled.Wait(0);
     RingPlace stage;
     for (int step = 0; step < job_.steps; ++step, stage.Advance(kStages)) {
@@ -180,8 +181,8 @@ class Block {
       m_.stage_filled[stage.index].Wait(stage.lap);
       pairs.Enter(WarpKeys{p_, place}, {FirstRow(step), FirstRow(step) + TileRows()});
       ptx::BeginProducts();
-      Mma::StartRowProducts(s, own(kKey), streamed(kQuery));
-      Mma::StartRowProducts(grad, own(kValue), streamed(kOutGrad));
+      Mma::StartScores(s, own(kKey), streamed(kQuery));
+      Mma::StartWeightGrads(grad, own(kValue), streamed(kOutGrad));
       ptx::CommitProducts();
       const float* const statistics = m_.statistics[stage.index];
       const ScoredRows rows{job_.sequence, job_.head, FirstRow(step),
@@ -359,9 +360,9 @@ cudaError_t LaunchOnePass(const AttentionArgs& args, const Queue& queue) {
 }  // namespace
 
 cudaError_t LaunchHopperOnePassBackward(const AttentionArgs& args, const Queue& queue) {
-  return DispatchPanels(args, [&]<typename T, int kPanels>() {
-    if constexpr (kPanels <= 2) {
-      using Mma = WarpgroupMma<T, kPanels, 8 / kPanels>;
+  return DispatchColumns(args, [&]<typename H>() {
+    if constexpr (H::kPanels <= 2) {
+      using Mma = WarpgroupMma<H, 8 / H::kPanels>;
       return args.visits ? LaunchOnePass<Mma, Form::kRanged>(args, queue)
                          : LaunchOnePass<Mma, Form::kUsual>(args, queue);
     } else {

@@ -31,8 +31,8 @@ __device__ void MultiplyPairs(Work<Pass>& work, const typename Work<Pass>::Tile&
   const ptx::SharedAddress for_grads = work.Await(tile, kStreamedForGrads);
   const ptx::SharedAddress for_scores = work.Await(tile, kStreamedForScores);
   ptx::BeginProducts();
-  if (kWithGrads) Mma::StartRowProducts(grad, work.Own(kOwnForGrads), for_grads);
-  Mma::StartRowProducts(s, work.Own(kOwnForScores), for_scores);
+  if (kWithGrads) Mma::StartWeightGrads(grad, work.Own(kOwnForGrads), for_grads);
+  Mma::StartScores(s, work.Own(kOwnForScores), for_scores);
   ptx::CommitProducts();
   meanwhile();
   work.DrawDropout(tile);
@@ -130,7 +130,7 @@ struct QueryGradPass : BackwardPass<Mma, kForm, Side::kQueries, kConsumers> {
     if (!refines) SumDelta(work, rows, shift, delta);
     if (p.query_pass == QueryPass::kDeltaOnly) return;
 
-    typename Mma::Sums query_grad;
+    typename Mma::KeySums query_grad;
     auto tile = work.FirstTile();
     for (int left = work.tiles; left > 0; --left, tile = work.After(tile)) {
       if (!work.params.stores[0] || !work.Enter(tile)) {
@@ -163,14 +163,15 @@ struct QueryGradPass : BackwardPass<Mma, kForm, Side::kQueries, kConsumers> {
   }
 };
 
-// At head size 256 the registers hold only one of the two gradients.
+// Past head size 128 the registers hold only one of the two gradients.
 template <typename Mma, Form kForm, int kConsumers, bool kKeyGrad, bool kValueGrad>
 struct KeyValueGradPass : BackwardPass<Mma, kForm, Side::kKeys, kConsumers> {
   static constexpr int kOwnArrays = 1 + kKeyGrad;
   static constexpr int kResults = kKeyGrad + kValueGrad;
 
   __device__ static void Run(Work<KeyValueGradPass>& work) {
-    typename Mma::Sums key_grad, value_grad;
+    typename Mma::KeySums key_grad;
+    typename Mma::ValueSums value_grad;
     auto tile = work.FirstTile();
     for (int left = work.tiles; left > 0; --left, tile = work.After(tile)) {
       if (!work.Enter(tile)) {
@@ -217,30 +218,30 @@ struct KeyValueGradPass : BackwardPass<Mma, kForm, Side::kKeys, kConsumers> {
 };
 
 // Half a head needs room for the exchange, in registers and in shared memory.
-template <typename T, int kPanels>
-using BackwardMma = WarpgroupMma<T, kPanels, (kPanels > 4 ? 2 : 4)>;
+template <typename H>
+using BackwardMma = WarpgroupMma<H, (H::kHalves > 1 ? 2 : 4)>;
 
 }  // namespace
 
 cudaError_t LaunchHopperQueryGrad(const AttentionArgs& args, const Queue& queue) {
-  return DispatchForm(args, [&]<typename T, int kPanels, Form kForm>() {
-    return LaunchPipeline<QueryGradPass<BackwardMma<T, kPanels>, kForm, kPanels == 1 ? 3 : 2>>(
+  return DispatchForm(args, [&]<typename H, Form kForm>() {
+    return LaunchPipeline<QueryGradPass<BackwardMma<H>, kForm, H::kPanels == 1 ? 3 : 2>>(
         "sm90/query_grad", args, {args.query, args.out_grad}, {args.value, args.key},
         {args.query_grad}, queue);
   });
 }
 
 cudaError_t LaunchHopperKeyValueGrad(const AttentionArgs& args, const Queue& queue) {
-  return DispatchForm(args, [&]<typename T, int kPanels, Form kForm>() {
+  return DispatchForm(args, [&]<typename H, Form kForm>() {
     const auto launch = [&]<int kConsumers, bool kKeyGrad, bool kValueGrad>(
                             std::initializer_list<HeadArray> results) {
       return LaunchPipeline<
-          KeyValueGradPass<BackwardMma<T, kPanels>, kForm, kConsumers, kKeyGrad, kValueGrad>>(
+          KeyValueGradPass<BackwardMma<H>, kForm, kConsumers, kKeyGrad, kValueGrad>>(
           "sm90/key_value_grad", args, {args.key, args.value}, {args.out_grad, args.query}, results,
           queue);
     };
-    if constexpr (kPanels < 4) {
-      return launch.template operator()<kPanels == 1 ? 3 : 2, true, true>(
+    if constexpr (H::kPanels <= 2) {
+      return launch.template operator()<H::kPanels == 1 ? 3 : 2, true, true>(
           {args.key_grad, args.value_grad});
     } else {
       cudaError_t error = cudaSuccess;

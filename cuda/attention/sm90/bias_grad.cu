@@ -70,8 +70,8 @@ __device__ void Compute(const Params& params, const BiasTile& tile, Memory<Mma>&
     sums.Prepare(use);
     m.filled[place.index].Wait(place.lap);
     ptx::BeginProducts();
-    Mma::StartRowProducts(s, ptx::ToShared(stage.rows[group][0]), ptx::ToShared(stage.keys[0]));
-    Mma::StartRowProducts(grad, ptx::ToShared(stage.rows[group][1]), ptx::ToShared(stage.keys[1]));
+    Mma::StartScores(s, ptx::ToShared(stage.rows[group][0]), ptx::ToShared(stage.keys[0]));
+    Mma::StartWeightGrads(grad, ptx::ToShared(stage.rows[group][1]), ptx::ToShared(stage.keys[1]));
     ptx::CommitProducts();
     ptx::WaitForProducts();
     ptx::Pin(s), ptx::Pin(grad);
@@ -111,9 +111,9 @@ cudaError_t LaunchHopperBiasGrad(const AttentionArgs& args, const Queue& queue) 
     error =
         DescribeArrays(queue, params.keys, args, {args.key, args.value}, Side::kKeys, kTileRows);
   if (error) return error;
-  return DispatchPanels(args, [&]<typename T, int kPanels>() {
-    if constexpr (kPanels <= 2) {
-      using Mma = WarpgroupMma<T, kPanels>;
+  return DispatchPanels(args, [&]<typename H>() {
+    if constexpr (H::kPanels <= 2) {
+      using Mma = WarpgroupMma<H>;
       const Grid grid{params.tiling.blocks, (kConsumerWarps + 1) * kWarpSize, sizeof(Memory<Mma>)};
       return Launch("sm90/bias_grad", BiasGradKernel<Mma>, grid, queue, params);
     } else {

@@ -28,7 +28,7 @@ __device__ void LoadSinks(const Work<Pass>& work, float (&sinks)[2]) {
 
 template <typename Pass>
 __device__ void FinishRows(const Work<Pass>& work, const OnlineSoftmax& softmax,
-                           const float (&sinks)[2], typename Pass::Mma::Sums& out) {
+                           const float (&sinks)[2], typename Pass::Mma::ValueSums& out) {
   const Problem& p = work.p;
   OnlineSoftmax::Row rows[2];
   softmax.Finish(rows, p.sinks, sinks);
@@ -47,18 +47,18 @@ __device__ void FinishRows(const Work<Pass>& work, const OnlineSoftmax& softmax,
 template <typename Mma, Form kForm>
 struct ForwardPass : ForwardBase<Mma, kForm> {
   // As many warpgroups as the registers allow, so that some multiply while others take the softmax.
-  static constexpr int kConsumers = Mma::kPanels == 1 ? 4 : Mma::kPanels == 2 ? 3 : 2;
+  static constexpr int kConsumers = Mma::kPanels == 1 ? 4 : Mma::kValueColumns <= 128 ? 3 : 2;
   // Two cannot keep the tensor cores busy that way alone, so each also takes a tile's softmax
   // while the last tile's values are multiplied.
   static constexpr bool kOverlaps = kConsumers == 2;
-  static constexpr int kBuffers = Mma::kPanels == 1   ? 8
-                                  : Mma::kPanels == 4 ? 2
-                                  : Mma::kGroups == 4 ? 5
-                                                      : 4;
+  static constexpr int kBuffers = Mma::kPanels == 1                        ? 8
+                                  : Mma::kPanels == 4                      ? 2
+                                  : Mma::kPanels == 2 && Mma::kGroups == 4 ? 5
+                                                                           : 4;
 
   __device__ static void Run(Work<ForwardPass>& work) {
     using Tile = typename Work<ForwardPass>::Tile;
-    typename Mma::Sums out;
+    typename Mma::ValueSums out;
     OnlineSoftmax softmax;
     softmax.Reset();
     // Loaded early to hide the latency, except where registers are scarce.
@@ -72,7 +72,7 @@ struct ForwardPass : ForwardBase<Mma, kForm> {
     const auto start_scores = [&](const Tile& tile) {
       const ptx::SharedAddress keys = work.Await(tile, kKeys);
       ptx::BeginProducts();
-      Mma::StartRowProducts(s, work.Own(0), keys);
+      Mma::StartScores(s, work.Own(0), keys);
       ptx::CommitProducts();
       work.DrawDropout(tile);
     };
@@ -147,7 +147,7 @@ struct NarrowForwardPass : ForwardBase<Mma, Form::kUsual> {
     softmax.Reset();
     float sinks[2];
     if (work.tiles == 0) {
-      typename Mma::Sums nothing;
+      typename Mma::ValueSums nothing;
       LoadSinks(work, sinks);
       return FinishRows(work, softmax, sinks, nothing);
     }
@@ -184,7 +184,7 @@ struct NarrowForwardPass : ForwardBase<Mma, Form::kUsual> {
     await(kKeys);
     ptx::BeginProducts();
     for_each_part([&](const Tile& tile, int group, auto& s) {
-      Mma::StartRowProducts(s, work.Own(0), work.Address(tile, kKeys) + group * 16 * 128);
+      Mma::StartScores(s, work.Own(0), work.Address(tile, kKeys) + group * 16 * 128);
     });
     ptx::CommitProducts();
     ptx::WaitForProducts();
@@ -204,7 +204,7 @@ struct NarrowForwardPass : ForwardBase<Mma, Form::kUsual> {
     const typename Mma::Weights middle_weights(middle_scores), outer_weights(outer_scores);
     const typename Mma::template WeightsOf<2> half_weights(half_scores);
 
-    typename Mma::Sums out;
+    typename Mma::ValueSums out;
     LoadSinks(work, sinks);
     await(kValues);
     out.Pin();
@@ -223,23 +223,23 @@ struct NarrowForwardPass : ForwardBase<Mma, Form::kUsual> {
 }  // namespace
 
 cudaError_t LaunchHopperForward(const AttentionArgs& args, const Queue& queue) {
-  return DispatchForm(args, [&]<typename T, int kPanels, Form kForm>() {
+  return DispatchForm(args, [&]<typename H, Form kForm>() {
     const auto launch = [&]<typename Pass>(const char* name = "sm90/forward") {
       return LaunchPipeline<Pass>(name, args, {args.query}, {args.key, args.value}, {args.out},
                                   queue);
     };
-    if constexpr (kPanels == 1 && kForm == Form::kUsual) {
-      using Narrow = NarrowForwardPass<WarpgroupMma<T, 1>>;
+    if constexpr (H::kPanels == 1 && kForm == Form::kUsual) {
+      using Narrow = NarrowForwardPass<WarpgroupMma<H>>;
       if (KeyReach(args, Narrow::kHalfTile) <= Narrow::kMostStreamed)
         return launch.template operator()<Narrow>("sm90/forward_narrow");
     }
     // Tiles of 128 keys run faster, but waste more at the window's edges.
-    if constexpr (kPanels == 2) {
-      using Wide = ForwardPass<WarpgroupMma<T, kPanels, 8>, std::min(kForm, Form::kRanged)>;
+    if constexpr (H::kPanels == 2) {
+      using Wide = ForwardPass<WarpgroupMma<H, 8>, std::min(kForm, Form::kRanged)>;
       if (std::min<int64_t>(args.left + args.right, args.keys) >= 1000 && !args.ChangesWeights())
         return launch.template operator()<Wide>();
     }
-    return launch.template operator()<ForwardPass<WarpgroupMma<T, kPanels>, kForm>>();
+    return launch.template operator()<ForwardPass<WarpgroupMma<H>, kForm>>();
   });
 }
 

@@ -71,13 +71,23 @@ __device__ void StoreTile(const Problem& p, const Where& where, int first, const
   });
 }
 
-// A tile is kPanels panels side by side. An own tile has 64 rows, and a streamed one kGroups * 16.
-// A head of eight panels is cut in halves (exchange.cuh).
-template <typename Element, int kHeadPanels, int kGroups_ = 4>
-struct WarpgroupMma {
+// The type of the heads, and the columns of queries and keys, and of values, that products cover.
+template <typename Element, int kKeyColumns_, int kValueColumns_ = kKeyColumns_>
+struct Heads {
   using T = Element;
-  static constexpr int kHalves = kHeadPanels > 4 ? 2 : 1;
-  static constexpr int kPanels = kHeadPanels / kHalves, kGroups = kGroups_;
+  // A head of eight panels is cut in halves (exchange.cuh), and the rest here is of one half.
+  static constexpr int kHalves = kKeyColumns_ > kMaxUsualHeadSize ? 2 : 1;
+  static constexpr int kKeyColumns = kKeyColumns_ / kHalves,
+                       kValueColumns = kValueColumns_ / kHalves;
+  static constexpr int kPanels = CeilDiv(kKeyColumns, kPanelColumns);
+  static_assert(kValueColumns <= kKeyColumns);
+};
+
+// A tile is kPanels panels side by side. An own tile has 64 rows, and a streamed one kGroups * 16.
+template <typename H, int kGroups_ = 4>
+struct WarpgroupMma : H {
+  using H::kHalves, H::kPanels, typename H::T;
+  static constexpr int kGroups = kGroups_;
   static constexpr int kOwnPanelBytes = kPanelBytes, kStreamedPanelBytes = kGroups * 16 * 128;
   static constexpr int kOwnBytes = kPanels * kOwnPanelBytes;
   static constexpr int kStreamedBytes = kPanels * kStreamedPanelBytes;
@@ -86,11 +96,18 @@ struct WarpgroupMma {
     return kHalves > 1 ? ptx::ClusterRank() * kPanels * kPanelColumns : 0;
   }
 
-  // Starts s = own * transpose(streamed), for a whole streamed tile or its first groups.
+  // Starts s = own * transpose(streamed), of queries and keys, for a whole streamed tile or its
+  // first groups.
   template <int kCount>
-  __device__ static void StartRowProducts(Scores (&s)[kCount], ptx::SharedAddress own,
+  __device__ static void StartScores(Scores (&s)[kCount], ptx::SharedAddress own,
+                                     ptx::SharedAddress streamed) {
+    StartPanelProducts<T, H::kKeyColumns>(s, own, streamed, kStreamedPanelBytes);
+  }
+
+  // The same of the cotangent and the values.
+  __device__ static void StartWeightGrads(Scores (&grad)[kGroups], ptx::SharedAddress own,
                                           ptx::SharedAddress streamed) {
-    StartPanelProducts<T, kPanels>(s, own, streamed, kStreamedPanelBytes);
+    StartPanelProducts<T, H::kValueColumns>(grad, own, streamed, kStreamedPanelBytes);
   }
 
   // Scores, rounded to be the left operand of a product.
@@ -115,10 +132,12 @@ struct WarpgroupMma {
   };
   using Weights = WeightsOf<kGroups>;
 
+  template <int kColumns>
   struct Sums {
-    // A block is as many panels as one instruction covers.
-    static constexpr int kBlockPanels = kPanels > 1 ? 2 : 1, kBlockGroups = 4 * kBlockPanels;
-    Scores blocks[kPanels / kBlockPanels][kBlockGroups] = {};
+    // A block is as many columns as one instruction covers.
+    static constexpr int kBlockColumns = kColumns <= 128 ? kColumns : std::gcd(kColumns, 128);
+    static constexpr int kBlockGroups = kBlockColumns / 16;
+    Scores blocks[kColumns / kBlockColumns][kBlockGroups] = {};
 
     __device__ void Pin() {
 #pragma unroll
@@ -141,8 +160,9 @@ struct WarpgroupMma {
 #pragma unroll
       for (int g = 0; g < kCount; ++g) {
 #pragma unroll
-        for (int panel = 0; panel < kPanels; panel += kBlockPanels) {
-          ptx::MultiplyColumns<T>(blocks[panel / kBlockPanels], weights.fragments[g],
+        for (int column = 0; column < kColumns; column += kBlockColumns) {
+          const int panel = column / kPanelColumns;
+          ptx::MultiplyColumns<T>(blocks[column / kBlockColumns], weights.fragments[g],
                                   b + (panel * kStreamedPanelBytes + g * 16 * 128) / 16);
         }
       }
@@ -150,11 +170,13 @@ struct WarpgroupMma {
 
     // Writes the sums over an own tile, for TMA to store.
     __device__ void Stage(ptx::SharedAddress tile) const {
-      StageGroups<4 * kPanels>(tile, [&](int g, uint32_t (&fragments)[4]) {
+      StageGroups<kColumns / 16>(tile, [&](int g, uint32_t (&fragments)[4]) {
         PackSums<T>(blocks[g / kBlockGroups][g % kBlockGroups], fragments);
       });
     }
   };
+  using KeySums = Sums<H::kKeyColumns>;  // Also of queries.
+  using ValueSums = Sums<H::kValueColumns>;
 
   // Where 16-byte piece `piece` of a row is in an own tile.
   __device__ static int PieceOffset(int row, int piece) {
@@ -162,19 +184,35 @@ struct WarpgroupMma {
   }
 };
 
-// Calls `launch.template operator()<T, kPanels>()` for the problem's type and head sizes.
+// Calls `launch.template operator()<Heads>()`, with whole panels.
 template <typename Launcher>
 cudaError_t DispatchPanels(const AttentionArgs& args, Launcher launch) {
   const int row_bytes = std::max(args.key.row_bytes, args.value.row_bytes);
   return DispatchFloat(args.type, [&]<typename T>() {
     if constexpr (sizeof(T) == 2) {
-      if (row_bytes <= 128) return launch.template operator()<T, 1>();
-      if (row_bytes <= 256) return launch.template operator()<T, 2>();
-      if (row_bytes <= 512) return launch.template operator()<T, 4>();
-      return launch.template operator()<T, 8>();
+      if (row_bytes <= 128) return launch.template operator()<Heads<T, 64>>();
+      if (row_bytes <= 256) return launch.template operator()<Heads<T, 128>>();
+      if (row_bytes <= 512) return launch.template operator()<Heads<T, 256>>();
+      return launch.template operator()<Heads<T, 512>>();
     } else {
       return cudaErrorInvalidValue;
     }
+  });
+}
+
+// The same, with only the columns that some common head sizes need, where products bound the time.
+template <typename Launcher>
+cudaError_t DispatchColumns(const AttentionArgs& args, Launcher launch) {
+  return DispatchPanels(args, [&]<typename H>() {
+    using T = typename H::T;
+    if constexpr (H::kPanels == 2) {
+      if (args.head_size() <= 80) return launch.template operator()<Heads<T, 80>>();
+      if (args.head_size() <= 96) return launch.template operator()<Heads<T, 96>>();
+    } else if constexpr (H::kPanels == 4 && H::kHalves == 1) {
+      if (args.head_size() <= 192 && args.value.row_bytes <= 128 * sizeof(T))
+        return launch.template operator()<Heads<T, 192, 128>>();
+    }
+    return launch.template operator()<H>();
   });
 }
 
@@ -185,15 +223,16 @@ enum class Form {
   kGeneral,  // A bias and dropout, on up to two panels.
 };
 
-// Calls `launch.template operator()<T, kPanels, kForm>()`.
+// Calls `launch.template operator()<Heads, kForm>()`.
 template <typename Launcher>
 cudaError_t DispatchForm(const AttentionArgs& args, Launcher launch) {
-  return DispatchPanels(args, [&]<typename T, int kPanels>() {
-    constexpr Form kWidest = kPanels <= 2 ? Form::kGeneral : Form::kRanged;
-    if constexpr (kPanels <= 4) {
-      if (!args.IsGeneral()) return launch.template operator()<T, kPanels, Form::kUsual>();
-    }
-    return launch.template operator()<T, kPanels, kWidest>();
+  if (args.IsGeneral()) {
+    return DispatchPanels(args, [&]<typename H>() {
+      return launch.template operator()<H, (H::kPanels <= 2 ? Form::kGeneral : Form::kRanged)>();
+    });
+  }
+  return DispatchColumns(args, [&]<typename H>() {
+    return launch.template operator()<H, (H::kHalves == 1 ? Form::kUsual : Form::kRanged)>();
   });
 }
 

@@ -91,8 +91,8 @@ class Block : RunPlace {
       Sums sums;
       m_.filled[stage].Wait(lap);
       ptx::BeginProducts();
-      StartPanelProducts<T, 1>(sums, ptx::ToShared(m_.y_grad[stage]), ptx::ToShared(m_.weight),
-                               kPanelBytes);
+      StartPanelProducts<T, kPanelColumns>(sums, ptx::ToShared(m_.y_grad[stage]),
+                                           ptx::ToShared(m_.weight), kPanelBytes);
       ptx::CommitProducts();
       m_.read[stage].Wait(lap);
       ptx::WaitForProducts();
