@@ -258,8 +258,8 @@ Status PagedAttention(Call& call) {
   args.out = Describe(call, args, call.Output("out", "btkgv", args.type), 't', args.group, 'v');
   call.Require(AreAligned(16, args.out.data), "out must be aligned to 16 bytes");
   args.lse = static_cast<float*>(call.OptionalOutput("lse", "bktg", DType::kFloat32));
-  TakeDecodeWorkspace(call, args, call.is_valid());
-  return call.Launch(LaunchDecode, args);
+  TakeDecodeWorkspace(call, args, call.is_valid() && !SuitsPrefill(args, call.device()));
+  return call.Launch(LaunchPagedAttention, args);
 }
 
 Status AttentionBackward(Call& call) {

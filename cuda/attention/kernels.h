@@ -19,6 +19,8 @@ cudaError_t LaunchBiasGrad(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchIdBounds(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchMaskTiles(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchHopperForward(const AttentionArgs& args, const Queue& queue);
+cudaError_t LaunchHopperPagedForward(const DecodeArgs& args, const Queue& queue);
+cudaError_t LaunchBadPages(const DecodeArgs& args, const Queue& queue);
 cudaError_t LaunchHopperQueryGrad(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchHopperKeyValueGrad(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchHopperBiasGrad(const AttentionArgs& args, const Queue& queue);

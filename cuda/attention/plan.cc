@@ -27,6 +27,13 @@ bool RunsOnHopper(const AttentionArgs& args, const Device& device) {
   return kHasHopperKernels && device.is_hopper() && fits && has_form && args.rows() > 64;
 }
 
+// Many rows are bound by their products, which Hopper's forward does faster than the decode kernel
+// if they fill half the GPU.
+bool FillsHopper(const AttentionArgs& args, const Device& device) {
+  const int64_t blocks = int64_t{args.batch} * args.kv_heads * CeilDiv(args.rows(), 128);
+  return RunsOnHopper(args, device) && 2 * blocks > device.multiprocessors;
+}
+
 // How many blocks should share each window, so that a few queries still fill the GPU.
 int CountSplits(const AttentionArgs& args) {
   const int64_t span = std::min<int64_t>(args.keys, args.queries + args.left + args.right);
@@ -104,9 +111,14 @@ bool SuitsDecode(const AttentionArgs& args, const Device& device) {
   if (args.batch == 1 && !args.key_ids) return false;
   // Its float32 scores are exact, and a backward pass would not get the same ones in TF32.
   if (SizeOf(args.type) == 4 && !args.full_precision && args.denominators) return false;
-  // Many rows are bound by their products, which Hopper's kernel does faster if they fill the GPU.
-  return !RunsOnHopper(args, device) ||
-         2 * int64_t{args.batch} * args.kv_heads <= device.multiprocessors;
+  return !FillsHopper(args, device);
+}
+
+bool SuitsPrefill(const DecodeArgs& args, const Device& device) {
+  const PageTable& table = args.table;
+  // Only a causal window hides the keys past a sequence's length.
+  return args.right == 0 && !table.is_float8 && !table.key_scale.data && !table.value_scale.data &&
+         FillsHopper(args, device);
 }
 
 DecodeWorkspace PlanDecodeWorkspace(const DecodeArgs& args, const Device& device) {
@@ -117,6 +129,16 @@ DecodeWorkspace PlanDecodeWorkspace(const DecodeArgs& args, const Device& device
 cudaError_t LaunchDecode(const DecodeArgs& args, const Queue& queue) {
   const cudaError_t error = args.key_spans ? LaunchKeySpans(args, queue) : cudaSuccess;
   return error ? error : LaunchDecodePieces(args, queue);
+}
+
+cudaError_t LaunchPagedAttention(const DecodeArgs& args, const Queue& queue) {
+  if constexpr (kHasHopperKernels) {
+    if (SuitsPrefill(args, queue.device)) {
+      const cudaError_t error = LaunchHopperPagedForward(args, queue);
+      return error ? error : LaunchBadPages(args, queue);
+    }
+  }
+  return LaunchDecode(args, queue);
 }
 
 cudaError_t LaunchAttentionForward(const AttentionArgs& args, const Queue& queue) {

@@ -247,6 +247,4 @@ def paged_attention(
         paged_arguments.parse_scale("key_scale", key_scale, heads),
         paged_arguments.parse_scale("value_scale", value_scale, heads),
     )
-    return paged_arguments.without_gradient(
-        lambda x: _paged_operator("paged_attention", heads.as_given(), options, x), operands
-    )
+    return _paged_operator("paged_attention", heads.as_given(), options, operands)

@@ -35,7 +35,7 @@ def general(*arrays, **kw):
     return jax_ops.dot_product_attention(*arrays, random(7, (300, 300)) > 0, **options, **kw)
 
 
-def paged(queries, size, cache):
+def paged(queries, size, cache, kernel="Decode"):
     def function(*arrays, **kw):
         q, *pools = jax.lax.stop_gradient(arrays)
         if cache:
@@ -43,7 +43,7 @@ def paged(queries, size, cache):
         table = np.arange(3 * 40).reshape(3, 40) * 7 % 50
         return jax_ops.paged_attention(q, *pools, table, np.array([640, 0, 333]), **kw)
 
-    return function, [(3, queries, 4, size), *[(50, 16, 2, size)] * 2], "Decode"
+    return function, [(3, queries, 4, size), *[(50, 16, 2, size)] * 2], kernel
 
 
 def pool(shape, *geometry, kernel, **options):
@@ -134,6 +134,7 @@ CASES = {
     ),
     "attention-paged": paged(3, 128, None),
     "attention-paged-float8": paged(20, 64, jnp.float8_e4m3fn),
+    "attention-prefill": paged(800, 128, None, "BadPages"),
     "attention-general": (
         general,
         [(2, 300, 4, 64), *[(2, 300, 2, 64)] * 2, (4, 300, 300)],

@@ -26,6 +26,7 @@ import jax_ops
 from jax_ops import paged_attention
 
 FLOAT8 = "float8_e4m3fn"
+GROUP = 21 if HAS_GPU else 3  # Enough for a prefill's rows to fill the device.
 bind = functools.partial
 
 
@@ -100,6 +101,41 @@ def test_groups_and_several_queries(group, queries, cache):
 @pytest.mark.parametrize("window", [(None, 0), (40, 0)], ids=str)
 def test_a_long_chunk_of_queries(window):
     check([370, 100], 150, heads=(3, 1), size=16, window=window)
+
+
+@pytest.mark.hopper
+@crossed(
+    {
+        "size, dtype": [(40, "float16"), (128, "bfloat16"), (256, "bfloat16")],
+        "page, left": [(16, None), (48, 40), (256, 200), (64, 0)],
+    }
+)
+def test_prefill_on_hopper(size, dtype, page, left, planned):
+    sinks = np.linspace(-1, 1, 2 * GROUP)
+    options = {"size": size, "dtype": dtype, "page": page, "window": (left, 0), "sinks": sinks}
+    check([370, 0, 30, 256], 70, heads=(2 * GROUP, 2), **options)
+    assert "sm90/forward" in planned
+
+
+@pytest.mark.hopper
+def test_prefill_with_bad_pages_and_lengths_and_mapped_pools(planned):
+    q, pools = random(0, (4, 300, GROUP, 8), "bfloat16"), random(1, (2, 7, 16, 1, 8), "bfloat16")
+    table, lengths = np.arange(4 * 20).reshape(4, 20) % 7, np.array([320, 321, -1, 310])
+    table[0, 0], table[0, 10], table[3, 19] = 2**31 - 1, -1, 7
+
+    def attend(implementation, table, lengths):
+        options = {"window": (4, 0), "return_residual": True, "implementation": implementation}
+        each = jax.vmap(lambda keys: paged_attention(q, keys, pools[0], table, lengths, **options))
+        return each(pools)
+
+    is_bad = np.zeros((2, 4, 300, GROUP), bool)
+    is_bad[:, 0, 140:160] = is_bad[:, 1:3] = is_bad[:, 3, 294:] = True
+    want = jax.jit(bind(attend, "xla"))(table, lengths)
+    for got in results_on("cuda", bind(attend, "cuda"), table, lengths):
+        assert (np.isnan(got[0]) == is_bad[..., None]).all() and (np.isnan(got[1]) == is_bad).all()
+        for x, y in zip(got, want, strict=True):
+            np.testing.assert_allclose(np.float32(x), np.float32(y), 2**-6, 2**-6)
+    assert "sm90/bad_pages" in planned
 
 
 @pytest.mark.parametrize("rows", [70, 1030])
@@ -207,7 +243,7 @@ def test_vmap(attend, in_axes):
     given = [x if axis == 0 else (x[0],) * 2 for x, axis in zip(pairs, in_axes, strict=True)]
     mapped = [np.stack(x) if axis == 0 else x[0] for x, axis in zip(given, in_axes, strict=True)]
     each = [expected(q, keys * scale) for q, keys, scale in zip(*given, strict=True)]
-    assert_trees_close(jax.vmap(call, in_axes)(*mapped), np.stack(each))
+    assert_trees_close(jax.jit(lambda: jax.vmap(call, in_axes)(*mapped))(), np.stack(each))
 
 
 def test_other_spellings(attend):

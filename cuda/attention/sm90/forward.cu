@@ -44,8 +44,9 @@ __device__ void FinishRows(const Work<Pass>& work, const OnlineSoftmax& softmax,
   out.Stage(work.Own(0));
 }
 
-template <typename Mma, Form kForm>
+template <typename Mma, Form kForm, bool kPaged_ = false>
 struct ForwardPass : ForwardBase<Mma, kForm> {
+  [[maybe_unused]] static constexpr bool kPaged = kPaged_;
   // As many warpgroups as the registers allow, so that some multiply while others take the softmax.
   static constexpr int kConsumers = Mma::kPanels == 1 ? 4 : Mma::kValueColumns <= 128 ? 3 : 2;
   // Two cannot keep the tensor cores busy that way alone, so each also takes a tile's softmax
@@ -240,6 +241,20 @@ cudaError_t LaunchHopperForward(const AttentionArgs& args, const Queue& queue) {
         return launch.template operator()<Wide>();
     }
     return launch.template operator()<ForwardPass<WarpgroupMma<H>, kForm>>();
+  });
+}
+
+cudaError_t LaunchHopperPagedForward(const DecodeArgs& paged, const Queue& queue) {
+  const AttentionArgs args = WithLengthsAsOffsets(paged);
+  return DispatchPanels(args, [&]<typename H>() {
+    if constexpr (H::kHalves == 1) {
+      using Mma = WarpgroupMma<H, H::kPanels == 2 ? 8 : 4>;
+      return LaunchPipeline<ForwardPass<Mma, Form::kUsual, /*kPaged_=*/true>>(
+          "sm90/forward", args, {args.query}, {args.key, args.value}, {args.out}, queue,
+          &paged.table);
+    } else {
+      return cudaErrorInvalidValue;
+    }
   });
 }
 

@@ -40,6 +40,17 @@ struct TileSource {
         Ranges<kSide>(sequence).MeetsNothing(p, p.Locate<kSide>(index).quotient);
     return band.IsUnused(p, sequence, index) | has_no_range;
   }
+
+  // A tile that is partly unused goes to `landed`, and any other to `filled`.
+  template <typename Mma>
+  __device__ void Start(const Problem& p, Use use, const CUtensorMap& map, ptx::SharedAddress tile,
+                        int panel_bytes, ptx::Barrier& filled, ptx::Barrier& landed) const {
+    if (ptx::IsLeader()) {
+      LoadTile<Mma, kSide>(p, *this, use == Use::kNone ? p.Count<kSide>() : first, rows, map, tile,
+                           panel_bytes, use == Use::kSome ? landed : filled);
+      if (use == Use::kSome) landed.Arrive();
+    }
+  }
 };
 
 // A warp's loads. `landed` is a barrier of its own, for one arrival.
@@ -49,15 +60,10 @@ class TileLoader {
   __device__ TileLoader(const Problem& p, ptx::Barrier& landed) : p_(p), landed_(landed) {}
 
   // `filled` then waits for the tile, provided that every lane arrives at it afterwards.
-  template <Side kSide, Form kForm>
-  __device__ void Load(const TileSource<kSide, kForm>& source, Use use, const CUtensorMap& map,
+  template <typename Source>
+  __device__ void Load(const Source& source, Use use, const CUtensorMap& map,
                        ptx::SharedAddress tile, int panel_bytes, ptx::Barrier& filled) {
-    if (ptx::IsLeader()) {
-      const int first = use == Use::kNone ? p_.Count<kSide>() : source.first;
-      LoadTile<Mma, kSide>(p_, source, first, source.rows, map, tile, panel_bytes,
-                           use == Use::kSome ? landed_ : filled);
-      if (use == Use::kSome) landed_.Arrive();
-    }
+    source.template Start<Mma>(p_, use, map, tile, panel_bytes, filled, landed_);
     if (use != Use::kSome) return;
     landed_.Wait(landings_++);
 #pragma unroll 1

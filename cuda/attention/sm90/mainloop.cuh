@@ -268,7 +268,8 @@ template <typename Pass>
 cudaError_t LaunchPipeline(const char* name, const AttentionArgs& args,
                            std::initializer_list<HeadArray> own,
                            std::initializer_list<HeadArray> streamed,
-                           std::initializer_list<HeadArray> results, const Queue& queue) {
+                           std::initializer_list<HeadArray> results, const Queue& queue,
+                           const PageTable* table = nullptr) {
   constexpr Side kOwn = Pass::kOwn;
   constexpr int kStreamedRows = 16 * Pass::Mma::kGroups, kHalves = Pass::Mma::kHalves;
   PipelineParams params{.problem = Problem(args), .logits = Logits(args)};
@@ -283,9 +284,11 @@ cudaError_t LaunchPipeline(const char* name, const AttentionArgs& args,
 
   const int own_rows = schedule.own_rows.value();
   cudaError_t error = DescribeArrays(queue, params.own, args, own, kOwn, own_rows);
+  if (table) params.pool = Pool(*table, kStreamedRows);
   if (!error)
-    error = DescribeArrays(queue, params.streamed, args, streamed, Other(kOwn),
-                           schedule.streamed_rows.value());
+    error = table ? params.pool.Describe(queue, params.streamed, args)
+                  : DescribeArrays(queue, params.streamed, args, streamed, Other(kOwn),
+                                   schedule.streamed_rows.value());
   if (!error) error = DescribeArrays(queue, params.results, args, results, kOwn, own_rows);
   if (error) return error;
   std::ranges::transform(results, params.stores,

@@ -9,6 +9,7 @@
 #include "attention/pairs.cuh"
 #include "attention/sm90/exchange.cuh"
 #include "attention/sm90/loader.cuh"
+#include "attention/sm90/paged_keys.cuh"
 #include "attention/sm90/scheduler.cuh"
 #include "attention/softmax.cuh"
 #include "common/launch.cuh"
@@ -37,6 +38,7 @@ struct PipelineParams {
   int ring, control, biases, exchanges;  // Byte offsets. The buffers come first.
   ScalarLayout own_scalars, streamed_scalars;
   int scalar_mask;  // A streamed tile's number, masked by this, says where its scalars are.
+  Pool pool;
 };
 
 // What a warpgroup is told about an own tile.
@@ -64,7 +66,7 @@ struct PipelineControl {
 
 // A Pass has Mma, kForm, kOwn, kConsumers, kBuffers, kIsBackward, kOwnArrays and kResults. A narrow
 // one also has kMostStreamed, the most keys that a tile meets, and is told which jobs need their
-// ids compared.
+// ids compared. With kPaged, the streamed arrays are a pool.
 template <typename Pass>
 class Pipeline {
  public:
@@ -76,6 +78,7 @@ class Pipeline {
   template <Side kSide>
   static constexpr bool kHasStatistics = kSide == Side::kQueries && Pass::kIsBackward;
   static constexpr bool kIsNarrow = requires { Pass::kMostStreamed; };
+  static constexpr bool kIsPaged = requires { requires Pass::kPaged; };
   static constexpr Form kForm = Pass::kForm;
   using OwnRuns = Runs<kOwn, kIsNarrow>;
   using Control = PipelineControl<Pass::kBuffers>;
@@ -162,6 +165,7 @@ class Pipeline {
       for (int tile = stream.begin; tile < stream.end; ++tile) {
         const int visitors = run.CountVisitors(tile);
         const TileSource<kStreamed, kForm> source{run.sequence, run.head, tile * rows, rows, band};
+        const int piece = kIsPaged ? params.pool.FindPiece(run.sequence, source.first, rows) : 0;
         Use use = Use::kAll;
 #pragma unroll 1
         for (int array = 0; array < 2; ++array, ++load, slot.Advance(params.slots.value())) {
@@ -174,7 +178,7 @@ class Pipeline {
             control().slot_freed[slot.index].Arrive(kFreeingArrivals - kWarpgroupSize * visitors);
             atomicExch(&control().loads_started, load + 1);
           }
-          loader.Load(source, use, params.streamed[array], Slot(slot.index),
+          loader.Load(InPool(source, array, piece), use, params.streamed[array], Slot(slot.index),
                       Mma::kStreamedPanelBytes, filled);
           filled.Arrive();
           if (array == kArrayWithScalars && HasScalars<kStreamed>())
@@ -275,6 +279,14 @@ class Pipeline {
  private:
   // One for each thread of each visitor, and the rest from the loading warp.
   static constexpr int kFreeingArrivals = kWarpgroupSize * kMaxRunTiles + 1;
+
+  __device__ auto InPool(const TileSource<kStreamed, kForm>& source, int array, int piece) const {
+    if constexpr (kIsPaged) {
+      return PagedTileSource{source, params.pool, array, piece};
+    } else {
+      return source;
+    }
+  }
 
   __device__ int JobArrivals() const {
     return HasScalars<kOwn>() ? 2 * kWarpSize + kIsNarrow : kWarpSize;

@@ -8,7 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_ops._attention.arguments import Result, Separate, Window, count_group, parse_window
+from jax_ops._attention.arguments import (
+    Options,
+    Result,
+    Separate,
+    Window,
+    count_group,
+    parse_window,
+)
 from jax_ops._core import checks
 from jax_ops._core.buffers import Buffer
 from jax_ops._core.sharding import count_explicit_shards, whole_along
@@ -130,13 +137,18 @@ def parse_scale(name: str, value: ArrayLike | None, heads: Separate) -> jax.Arra
     return checks.broadcast_to(name, scale, heads.key.shape[2:3])
 
 
-def without_gradient(function: Callable[[Operands], Result], operands: Operands) -> Result:
+_Compute = Callable[[Options, Operands], Result]
+
+
+def without_gradient(function: _Compute) -> _Compute:
+    """Goes inside `jit`, since `custom_jvp` alone fails on a NumPy array that `vmap` maps."""
+
     def refuse(*_: object) -> NoReturn:
         raise TypeError(
             "paged_attention is for decoding, and has no gradient. Train with "
             "dot_product_attention, or pass the operands through jax.lax.stop_gradient."
         )
 
-    guarded = jax.custom_jvp(function)
+    guarded = jax.custom_jvp(function, nondiff_argnums=(0,))
     guarded.defjvp(refuse)
-    return guarded(operands)
+    return guarded

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax_ops._attention.arguments import Options, Result, ungroup
 from jax_ops._attention.kernels import MOST_FAST_CAP
 from jax_ops._attention.paged import reference
-from jax_ops._attention.paged.arguments import Operands, Results
+from jax_ops._attention.paged.arguments import Operands, Results, without_gradient
 from jax_ops._core.plan import Plan
 from jax_ops._core.primitive import Kernel
 from jax_ops._core.sharding import vary_together
@@ -30,6 +30,7 @@ def preview(options: Options, operands: Operands) -> Plan:
 
 
 @functools.partial(jax.jit, static_argnums=0)
+@without_gradient
 def compute(options: Options, operands: Operands) -> Result:
     types = {"out": operands.query.dtype, "lse": jnp.float32 if options.return_residual else None}
     return ungroup(options, *_kernel(options, vary_together(operands), types))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_ops._attention.arguments import Options, Result, ungroup
-from jax_ops._attention.paged.arguments import Operands, Results
+from jax_ops._attention.paged.arguments import Operands, Results, without_gradient
 from jax_ops._attention.reference import key_bounds, window_bounds
 from jax_ops._core.checks import sum_type
 from jax_ops._core.precision import for_xla
@@ -27,6 +27,7 @@ class _Sums(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=0)
+@without_gradient
 def compute(options: Options, operands: Operands) -> Result:
     rows, tokens, heads, group = spec = leading_spec(operands.query, 4)
     specs = [spec, spec.update(partitions=(rows, heads, tokens, group))]
