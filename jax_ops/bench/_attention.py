@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ops
+from jax_ops.bench._attention_documents import even_starts, packed
 from jax_ops.bench._attention_layers import layer
 from jax_ops.bench._attention_share import share
 from jax_ops.bench._case import Case, Function, Unsupported, arithmetic_of, normal, size_of
-from jax_ops.bench._peers import import_flash_attention_3, import_tokamax, tokamax_from_keys
+from jax_ops.bench._peers import import_flash_attention_3, import_tokamax
 
 
 def _plain(
@@ -47,14 +48,14 @@ def _plain(
 
 def attention(form: str = "plain", **shape: Any) -> Case:
     """The other forms do the plain one's work with options that few peers have."""
-    if "window" not in shape:
-        return layer(**shape)
-    case = _plain(**shape)
+    case = _plain(**shape) if "window" in shape else layer(**shape)
+    if form == "plain":
+        return case
+    if form == "portable":
+        return _portable(case, shape.get("window", [None])[0])
     q, k, v = case.operands
     tokens = q.shape[1]
     left, right = shape["window"]
-    if form == "plain":
-        return case
     if form == "packed":
         ours = functools.partial(jax_ops.packed_sliding_window_attention, window=(left, right))
         peers = {name: functools.partial(_unpacked, peer) for name, peer in case.peers.items()}
@@ -74,7 +75,7 @@ def attention(form: str = "plain", **shape: Any) -> Case:
         }
         return dataclasses.replace(case, ours=capped.pop("ours"), peers=capped, torch_peers={})
     if form in ("documents", "sinks-documents"):
-        return _documents(case, left, has_sinks=form == "sinks-documents")
+        return packed(case, even_starts(*q.shape[:2]), left, has_sinks=form == "sinks-documents")
     if form == "share":
         return share(case, (left, right))
     if form == "sharded-decode":
@@ -102,6 +103,16 @@ def attention(form: str = "plain", **shape: Any) -> Case:
     )
 
 
+def _portable(case: Case, left: int | None) -> Case:
+    """Causal, against the best peer that GPUs other than Hopper have."""
+    return dataclasses.replace(
+        case,
+        portable=True,
+        peers={"XLA": functools.partial(case.ours, implementation="xla")},
+        torch_peers={"FA2": functools.partial(_flash_attention_2, left)},
+    )
+
+
 def _sharded_decode(case: Case, left: int) -> Case:
     """Each GPU has the workload's batch. The peer is our call on one GPU's share at a time."""
     q, k, v = case.operands
@@ -116,55 +127,6 @@ def _sharded_decode(case: Case, left: int) -> Case:
     peers = {"shard_map": jax.shard_map(ours, mesh=mesh, in_specs=spec, out_specs=spec)}
     moved = size_of(*operands[1:]) * (left + 1) / tokens
     return Case(operands, 0, ours, peers, (moved, 0), weak_peers=[*peers])
-
-
-def _documents(case: Case, left: int, has_sinks: bool) -> Case:
-    """Causal, over documents of 1,000 tokens on average. Each peer gets them in its own form."""
-    batch, tokens, heads, size = case.operands[0].shape
-    is_first = np.random.default_rng(0).random((batch, tokens)) < 1 / 1000
-    is_first[:, 0] = True
-    position = np.arange(tokens)
-    starts = np.maximum.accumulate(np.where(is_first, position, 0), axis=1)
-    first_keys = np.maximum(starts, position - left)
-    bounds = np.append(np.flatnonzero(is_first), batch * tokens)
-
-    def ours(q: Any, k: Any, v: Any, *rest: Any, **options: Any) -> jax.Array:
-        *sinks, ids, _, _ = rest
-        return case.ours(q, k, v, sinks=sinks[0] if sinks else None, segment_ids=ids, **options)
-
-    def tokamax(q: Any, k: Any, v: Any, _: Any, first_keys: Any, __: Any) -> jax.Array:
-        return tokamax_from_keys(first_keys, q, k, v)
-
-    def flash_attention_3(q: Any, k: Any, v: Any, *rest: Any) -> jax.Array:
-        longest = int(np.diff(bounds).max())
-        return (
-            import_flash_attention_3(q)
-            .flash_mha_varlen(
-                *(x.reshape(-1, *x.shape[2:]) for x in (q, k, v)),
-                rest[-1],
-                max_seqlen_q=longest,
-                max_seqlen_k=longest,
-                is_causal=True,
-                window_size=(left, 0) if left < longest else (-1, -1),
-            )
-            .reshape(q.shape)
-        )
-
-    peers: dict[str, Function] = {"XLA": functools.partial(ours, implementation="xla")}
-    if not has_sinks:  # Neither of these has them.
-        peers |= {"Tokamax": tokamax, "FA3": flash_attention_3}
-    floats = [*case.operands, *[normal(3, (heads,), "float32")] * has_sinks]
-    integers = (np.cumsum(is_first, axis=1), first_keys, bounds)
-    flops = 4 * heads * size * int((position - first_keys + 1).sum())
-    return dataclasses.replace(
-        case,
-        operands=[*floats, *(jnp.asarray(x, jnp.int32) for x in integers)],
-        differentiated=len(floats),
-        ours=ours,
-        peers=peers,
-        flops=(flops, 3.5 * flops),
-        torch_peers={},
-    )
 
 
 def _unpacked(peer: Function, qkv: jax.Array) -> jax.Array:
@@ -194,6 +156,21 @@ def _flash_attention_3(left: int, right: int, *qkv: jax.Array) -> jax.Array:
     return import_flash_attention_3(qkv[0]).flash_mha(
         *qkv, is_causal=right == 0, window_size=(left, right)
     )
+
+
+def _flash_attention_2(left: int | None) -> Function:
+    import torch
+
+    window = {} if left is None else {"window_size_left": left, "window_size_right": 0}
+
+    def attend(*qkv: Any) -> Any:
+        whole_rows = {"cum_seq_q": None, "cum_seq_k": None}
+        whole_rows |= dict.fromkeys(["max_q", "max_k"], qkv[0].shape[1])
+        return torch.ops.aten._flash_attention_forward(
+            *qkv, **whole_rows, dropout_p=0.0, is_causal=True, return_debug_mask=False, **window
+        )[0]
+
+    return attend
 
 
 def _flex(left: int, right: int, tokens: int) -> Function:

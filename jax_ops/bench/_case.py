@@ -33,6 +33,8 @@ class Case:
     """Peers that nobody who wants speed would run, so that beating them says little."""
     random_peers: Sequence[str] = ()
     """Peers that draw other random numbers or see other keys, so that they cannot be checked."""
+    portable: bool = False
+    """Whether ours runs as JAX_OPS_PORTABLE=1 has it."""
 
 
 def under_vmap(case: Case, count: int) -> Case:

@@ -10,7 +10,7 @@ import numpy as np
 import jax_ops
 from jax_ops.bench._case import Function, normal
 from jax_ops.bench._models import Model, Weights, no_attention, no_loss, text_batch
-from jax_ops.bench._peers import cudnn_with_dropout
+from jax_ops.bench._peers import cudnn_directly
 from jax_ops.bench._token_losses import plain_cross_entropy
 
 _DROPOUT = 0.1
@@ -64,7 +64,7 @@ def encoder(
     def cudnn(lengths: jax.Array) -> Function:
         if jax.default_backend() != "gpu":
             return linen.dot_product_attention
-        return lambda *qkv: cudnn_with_dropout(*qkv, rate=_DROPOUT, lengths=lengths)
+        return lambda *qkv: cudnn_directly(*qkv, rate=_DROPOUT, lengths=lengths)
 
     def plain(hidden: jax.Array, head: jax.Array, labels: jax.Array) -> jax.Array:
         return plain_cross_entropy(True, {}, hidden @ head, labels).mean()

@@ -7,10 +7,12 @@ import gc
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 
+from jax_ops._core import plan
 from jax_ops.bench import _timing
 from jax_ops.bench._case import Case, Function, normal
 from jax_ops.bench._workloads import Workload
@@ -105,7 +107,11 @@ def _compile_all(case: Case, modes: Sequence[str]) -> dict[str, dict[str, Future
     functions = {**case.peers, OURS: case.ours}
     # XLA chooses matrix kernels by timing them, so where those decide the row it works alone.
     is_tuned = case.flops[0] and not case.weak_peers
-    with ThreadPoolExecutor(1 if is_tuned else None) as pool:
+    # Not by the variable itself: to add one can free the environment under XLA's threads.
+    portable = mock.patch.object(
+        plan, "is_portable", return_value=case.portable or plan.is_portable()
+    )
+    with portable, ThreadPoolExecutor(1 if is_tuned else None) as pool:
         return {
             mode: {name: start(f, mode, arguments[mode]) for name, f in functions.items()}
             for mode in modes

@@ -37,10 +37,10 @@ def tokamax_from_keys(first_keys: jax.Array | None, *qkv: jax.Array) -> jax.Arra
     return api.IMPLEMENTATIONS["mosaic_gpu"](*qkv, mask=mask)
 
 
-def cudnn_with_dropout(
+def cudnn_directly(
     *qkv: jax.Array, rate: float, is_causal: bool = False, lengths: jax.Array | None = None
 ) -> jax.Array:
-    # jax.nn does not pass dropout on.
+    # jax.nn does not pass dropout on, nor values of another head size.
     from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
     kinds = ["PADDING"] * (lengths is not None) + ["CAUSAL"] * is_causal

@@ -20,6 +20,24 @@ def _attention() -> Points:
             yield name, shape | {"head_dim": size, "window": [window - 1, 0], "dtype": "bfloat16"}
 
 
+def _layer() -> Points:
+    rng = random.Random(0)
+    lengths = [64, 197, 512, 1023, 2048, 4097, 8192, 16001, 32768]
+    for index in range(63):
+        tokens, size = lengths[index % 9], [32, 64, 72, 80, 96, 128, 256][index % 7]
+        group, kv_heads = rng.choice([1, 1, 2, 3, 4, 7, 8, 16]), rng.choice([1, 2, 4, 8])
+        forms: dict[str, dict[str, Any]] = {"causal": {}, "bidirectional": {"causal": False}}
+        if tokens >= 512:
+            forms["packed"] = {"documents": tokens // 2}
+        form, dtype = rng.choice(list(forms)), rng.choice(["bfloat16", "float16"])
+        batch = max(1, _OPERAND_BYTES // (4 * tokens * kv_heads * group * size))
+        yield (
+            f"{index}-{form}-{batch}x{tokens}-{kv_heads}x{group}x{size}-{dtype}",
+            {"batch": batch, "tokens": tokens, "heads": kv_heads * group, "kv_heads": kv_heads}
+            | {"head_dim": size, "dtype": dtype, **forms[form]},
+        )
+
+
 def _decode() -> Points:
     rng = random.Random(0)
     for index in range(36):
@@ -141,6 +159,7 @@ def _ensemble() -> Points:
 # With the least speed-up over the best peer, at every point.
 SWEEPS: dict[str, tuple[Callable[[], Points], float]] = {
     "attention": (_attention, 0.95),
+    "layer": (_layer, 0.97),
     "decode": (_decode, 0.97),
     "avg_pool3d": (_avg_pool3d, 0.97),
     "pooling": (_pooling, 0.97),

@@ -33,6 +33,7 @@ def loss(
     per_row: bool = False,
     scaled: bool = False,
     options: bool = False,
+    portable: bool = False,
 ) -> Case:
     def model(seed: int, width: int) -> list[jax.Array]:
         if not width:
@@ -70,6 +71,7 @@ def loss(
             2 * rows * classes * (3 * width + teacher_width),
         ),
         arithmetic_of(dtype),
+        portable=portable,
     )
 
 

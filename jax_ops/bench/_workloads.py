@@ -20,6 +20,7 @@ from jax_ops.bench._case import Case, under_vmap
 
 _FAMILIES: dict[str, Callable[..., Case]] = {
     "attention": _attention.attention,
+    "layer": _attention.attention,
     "decode": _decode.decode,
     "kl_div": _losses.kl_div,
     "distillation_loss": _losses.distillation_loss,

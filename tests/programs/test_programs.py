@@ -137,7 +137,13 @@ def test_the_benchmarks_other_forms(no_timer, family, change):
 
 @pytest.mark.parametrize(
     "options",
-    [{"padded": True, "bias": True, "causal": False}, {"dense_mask": True}, {"dropout": 0.5}],
+    [
+        {"padded": True, "bias": True, "causal": False},
+        {"dense_mask": True},
+        {"dropout": 0.5},
+        {"value_dim": 4},
+        {"documents": 70, "tokens": 150},
+    ],
     ids=str,
 )
 def test_the_benchmarks_attention_layers(no_timer, options):
@@ -146,7 +152,19 @@ def test_the_benchmarks_attention_layers(no_timer, options):
         assert {"jax_ops", "XLA"} <= set(row.times), row.skipped
 
 
-@pytest.mark.parametrize("family", ["pooling", "batch_fc", "ensemble_reduce"])
+@pytest.mark.hopper
+@pytest.mark.parametrize(("form", "folder"), [("plain", "sm90"), ("portable", "sm80")])
+def test_a_portable_row_runs_the_portable_kernels(no_timer, planned, form, folder):
+    shape = {"batch": 1, "tokens": 70, "heads": 1, "kv_heads": 1, "head_dim": 8, "form": form}
+    with jax_ops.default_implementation("cuda"):
+        row = next(
+            _measure.measure(_workloads.Workload("attention/small", shape | {"dtype": "float16"}))
+        )
+    assert "jax_ops" in row.times
+    assert {name.split("/")[0] for name in planned} == {folder}
+
+
+@pytest.mark.parametrize("family", ["layer", "pooling", "batch_fc", "ensemble_reduce"])
 def test_a_sweep_has_40_different_points(family):
     assert len({str(w.parameters) for w in _workloads.select([f"{family}-sweep"])}) >= 40
 
