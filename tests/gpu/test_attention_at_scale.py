@@ -59,6 +59,7 @@ def check(batch, tokens, heads, kv_heads, size, kernel=None, **options):
         (16, 2, (127, 0)),
         (14, 2, (300, 70)),
         (12, 6, (None, 0)),
+        (54, 9, (None, 0)),
         (21, 3, (900, 500)),
         (11, 11, (1023, 0)),
     ],

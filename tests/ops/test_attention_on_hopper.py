@@ -31,6 +31,11 @@ def test_windows(kernels, case, planned):
     assert planned >= {f"sm90/{name}" for name in kernels.split()}
 
 
+def test_one_pass_in_both_directions(planned):
+    check(1030, heads=(6, 1), size=8, window=(None, 0))
+    assert "sm90/backward_one_pass" in planned
+
+
 KEY = np.arange(1030)
 QUERY = np.arange(150)[:, None] * 7
 # Each spreads a few queries over all the keys, so that blocks skip tiles and take uneven turns.

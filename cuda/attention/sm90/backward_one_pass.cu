@@ -338,7 +338,9 @@ __global__ void __launch_bounds__(3 * kWarpgroupSize, 1)
 
 template <typename Mma, Form kForm>
 cudaError_t LaunchOnePass(const AttentionArgs& args, const Queue& queue) {
-  Params params{.problem = Problem(args), .logits = Logits(args), .plan = KeyBlockPlan(args)};
+  Params params{.problem = Problem(args),
+                .logits = Logits(args),
+                .plan = KeyBlockPlan(args, queue.device.multiprocessors)};
   cudaError_t error =
       DescribeArrays(queue, params.own, args, {args.key, args.value}, Side::kKeys, kTileRows);
   if (!error)

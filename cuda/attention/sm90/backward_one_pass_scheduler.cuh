@@ -10,13 +10,25 @@ namespace jax_ops::attention {
 struct KeyBlockPlan {
   RowTiles tiles;
   VisitTable table;
-  int period;  // The most tiles that a block's window meets.
+  int period;         // The most tiles that a block's window meets.
+  int section_heads;  // Blocks that run together take this many.
+  int wave;           // Sweeps change direction after so many blocks of a section.
 
-  explicit KeyBlockPlan(const AttentionArgs& args)
-      : tiles(args),
-        table(args),
-        period(std::min<int64_t>(WindowSpan(args, Side::kKeys, kSummedBlockKeys, tiles.rows),
-                                 tiles.count)) {}
+  KeyBlockPlan(const AttentionArgs& args, int multiprocessors) : tiles(args), table(args) {
+    period =
+        std::min<int64_t>(WindowSpan(args, Side::kKeys, kSummedBlockKeys, tiles.rows), tiles.count);
+    // Under a causal mask, blocks that start together end one after another, and so the next ones
+    // start. With a large group they are then so many steps apart that a tile has left L2 before
+    // the next block comes. Going up from their diagonals instead, they move in step and end
+    // together.
+    const bool has_window = args.left + args.right < args.keys - 1;
+    const bool is_staggered = kSummedBlockKeys * args.group >= 6 * tiles.rows;
+    const bool is_triangle = !has_window && args.right == 0 && args.queries == args.keys &&
+                             !args.query_offset.data && !args.visits;
+    wave = is_staggered && is_triangle ? multiprocessors : INT_MAX;
+    // With more heads, fewer blocks queue at each tile, but L2 must hold more tiles.
+    section_heads = has_window || (is_staggered && args.visits) ? 16 : 32;
+  }
 };
 
 // With kListed the block takes a step for each visit in the table, and otherwise for each tile in
@@ -29,8 +41,8 @@ class KeyBlock {
 
   __device__ KeyBlock(const Problem& p, const KeyBlockPlan& plan, int ticket) {
     const int blocks = plan.table.key_blocks;
-    const int first_head = ticket / blocks / kSectionHeads * kSectionHeads;
-    const int heads = min(kSectionHeads, p.batch * p.kv_heads - first_head);
+    const int first_head = ticket / blocks / plan.section_heads * plan.section_heads;
+    const int heads = min(plan.section_heads, p.batch * p.kv_heads - first_head);
     const int rest = ticket - first_head * blocks, member = first_head + rest % heads;
     sequence = member / p.kv_heads, head = member % p.kv_heads, index = rest / heads;
     if constexpr (kListed) {
@@ -45,11 +57,13 @@ class KeyBlock {
     // Tiles are visited downwards and in a circle, from one that neighbouring blocks start at too.
     // They then reach every tile at about the same time, and find it in L2.
     start_ = begin_ + min((plan.tiles.count - 1 - begin_) % plan.period, count_ - 1);
+    if (!kListed && rest / plan.wave % 2) start_ = begin_, direction_ = 1;
   }
 
   // The tile that lies so far round the circle.
   __device__ int Tile(int distance) const {
-    return start_ - distance + (start_ - distance < begin_ ? count_ : 0);
+    const int tile = start_ + direction_ * distance;
+    return tile + (tile < begin_ ? count_ : 0);
   }
 
   // The first listed visit from `distance` on, which then passes it. A whole warp calls this.
@@ -65,10 +79,7 @@ class KeyBlock {
   }
 
  private:
-  // Blocks that run together take this many, which stay in L2.
-  static constexpr int kSectionHeads = 16;
-
-  int begin_, count_, start_;
+  int begin_, count_, start_, direction_ = -1;
 };
 
 // The loading warp finds the listed visits, and tells the other warps through this.
