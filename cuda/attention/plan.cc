@@ -24,7 +24,9 @@ bool RunsOnHopper(const AttentionArgs& args, const Device& device) {
   const bool has_form =
       !args.ChangesWeights() || (args.head_size() <= 128 && args.bias.size <= INT_MAX);
   // A few rows, as in decoding, would leave most of a tile empty.
-  return kHasHopperKernels && device.is_hopper() && fits && has_form && args.rows() > 64;
+  const bool is_short_sequence = args.queries == args.keys && !args.IsGeneral();
+  const bool fills_tiles = args.rows() > (is_short_sequence ? 32 : 64);
+  return kHasHopperKernels && device.is_hopper() && fits && has_form && fills_tiles;
 }
 
 // Many rows are bound by their products, which Hopper's forward does faster than the decode kernel

@@ -31,6 +31,23 @@ def test_windows(kernels, case, planned):
     assert planned >= {f"sm90/{name}" for name in kernels.split()}
 
 
+@pytest.mark.parametrize(
+    ("tokens", "heads", "size", "window"),
+    [
+        (49, (4, 4), 32, (None, None)),
+        (20, (6, 2), 64, (None, 0)),
+        (128, (2, 2), 128, (None, None)),
+        (192, (2, 1), 64, (None, None)),
+        (190, (1, 1), 16, (None, 0)),
+        (180, (1, 1), 16, (0, None)),
+    ],
+    ids=str,
+)
+def test_whole_short_sequences(tokens, heads, size, window, planned):
+    check(tokens, batch=5, heads=heads, size=size, window=window)
+    assert "sm90/backward_narrow" in planned and not any("sm80" in name for name in planned)
+
+
 def test_one_pass_in_both_directions(planned):
     check(1030, heads=(6, 1), size=8, window=(None, 0))
     assert "sm90/backward_one_pass" in planned

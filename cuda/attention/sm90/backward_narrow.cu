@@ -409,7 +409,8 @@ bool FitsHopperNarrowBackward(const AttentionArgs& args, const Device& device) {
   const bool pays = args.group <= 2 || key_tiles > 2 * device.multiprocessors;
   // In self-attention every token sees itself, so the steps leave out no tile.
   return args.queries == args.keys && !args.query_offset.data && panels <= 2 && pays &&
-         KeyReach(args, kTileRows) <= most_tiles * kTileRows;
+         (KeyReach(args, kTileRows) <= most_tiles * kTileRows ||
+          args.keys <= CountOwners(panels) * kTileRows);
 }
 
 cudaError_t LaunchHopperNarrowBackward(const AttentionArgs& args, const Queue& queue) {

@@ -44,7 +44,10 @@ struct Schedule {
 
     // A warpgroup starts its next own tile only when it has finished this one, so the streamed
     // tiles that the two share stay in the ring together. With no room for them it would deadlock.
-    const int64_t shared_tokens = args.left + args.right - (consumers - 1) * own_tokens;
+    int64_t shared_tokens = args.left + args.right - (consumers - 1) * own_tokens;
+    // A short sequence fits whole. But only the other schedule skips what ids or ranges hide.
+    if (!args.query_ids && !args.key_ranges)
+      shared_tokens = std::min<int64_t>(shared_tokens, owns_rows ? args.keys : args.queries);
     if (CeilDiv(std::max<int64_t>(shared_tokens, 0), tokens) + 1 < ring_tiles) {
       teams = CountRuns(args.batch * own_tiles.value(), args.kv_heads, multiprocessors, consumers,
                         INT_MAX);
