@@ -22,9 +22,9 @@ struct HeadArray {
 
 inline constexpr int kIdBlockTokens = 64;
 
-// The size of the workspace for a tile of rows in the one-pass backward (sm90/query_grad_sums.cuh).
+// The size of the workspace for a tile of rows in the one-pass backward (query_grad_sums.cuh).
 inline constexpr int kTileSumsWords = 8480;
-// The keys of one of its blocks, and those of a word of its visits (sm90/visits.cuh).
+// The keys of one of its blocks, and those of a word of its visits (visits.cuh).
 inline constexpr int kSummedBlockKeys = 128, kVisitWordKeys = 32 * kSummedBlockKeys;
 
 // Of the segment ids in a block of tokens, padding aside. With none, least exceeds greatest.

@@ -2,7 +2,7 @@
 //
 // The backward is two passes. Each recomputes the probabilities and writes only rows that it owns,
 // so neither needs atomics. The first writes delta, and the queries' gradient if it is wanted; the
-// second reads delta. On Hopper, wide windows and narrow ones each have a one-pass backward too.
+// second reads delta. Wide windows have a one-pass backward too, and on Hopper so have narrow ones.
 #pragma once
 
 #include "attention/api.h"
@@ -10,13 +10,22 @@
 namespace jax_ops::attention {
 
 cudaError_t LaunchForward(const AttentionArgs& args, const Queue& queue);
+cudaError_t LaunchWideForward(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchKeySpans(const DecodeArgs& args, const Queue& queue);
 cudaError_t LaunchDecodePieces(const DecodeArgs& args, const Queue& queue);
 cudaError_t LaunchQueryGrad(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchKeyValueGrad(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchBiasGrad(const AttentionArgs& args, const Queue& queue);
-
 cudaError_t LaunchIdBounds(const AttentionArgs& args, const Queue& queue);
+
+// One pass comes between the next two. The first writes delta, and all of each TileSums but its
+// query_grad. The second writes the queries' gradient from the sums.
+cudaError_t LaunchOpenSums(const AttentionArgs& args, const Queue& queue);
+cudaError_t LaunchCloseSums(const AttentionArgs& args, const Queue& queue);
+// After the bounds of the ids and the mask's tiles, if there are any.
+cudaError_t LaunchVisits(const AttentionArgs& args, const Queue& queue);
+cudaError_t LaunchOnePassBackward(const AttentionArgs& args, const Queue& queue);
+
 cudaError_t LaunchMaskTiles(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchHopperForward(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchHopperPagedForward(const DecodeArgs& args, const Queue& queue);

@@ -11,22 +11,36 @@ using namespace attention;
 constexpr int kLeastSkippingWindow = 256;
 // Below this the float32 sums' traffic outweighs the two products saved.
 constexpr int kLeastOnePassWindow = 1024;
+constexpr int kLeastWideWindow = 512;
 constexpr int kMostDecodeQueries = 16, kLeastDecodeKeys = 128;
 
-bool RunsOnHopper(const AttentionArgs& args, const Device& device) {
+// The most keys that a query sees.
+int64_t WindowSize(const AttentionArgs& args) {
+  return std::min<int64_t>(args.left + args.right + 1, args.keys);
+}
+
+// What Hopper's kernels need, and the portable ones for wide windows.
+bool FitsTiles(const AttentionArgs& args) {
   // A tile of rows must hold a whole token, and tiles are counted in 32 bits.
   const int64_t tiles =
       int64_t{args.batch} * args.kv_heads * CeilDiv(std::max(args.rows(), args.keys), 32);
   const int tile_rows = args.head_size() > kMaxUsualHeadSize ? 32 : 64;
-  const bool fits =
-      SizeOf(args.type) == 2 && args.group <= tile_rows && tiles < (1 << 30) && args.IsAligned();
+  return SizeOf(args.type) == 2 && args.group <= tile_rows && tiles < (1 << 30) && args.IsAligned();
+}
+
+bool IsWide(const AttentionArgs& args) {
+  return FitsTiles(args) && !args.IsGeneral() && args.rows() > 64 &&
+         WindowSize(args) >= kLeastWideWindow;
+}
+
+bool RunsOnHopper(const AttentionArgs& args, const Device& device) {
   // Beside larger heads, shared memory has no room for a bias.
   const bool has_form =
       !args.ChangesWeights() || (args.head_size() <= 128 && args.bias.size <= INT_MAX);
   // A few rows, as in decoding, would leave most of a tile empty.
   const bool is_short_sequence = args.queries == args.keys && !args.IsGeneral();
   const bool fills_tiles = args.rows() > (is_short_sequence ? 32 : 64);
-  return kHasHopperKernels && device.is_hopper() && fits && has_form && fills_tiles;
+  return kHasHopperKernels && device.is_hopper() && FitsTiles(args) && has_form && fills_tiles;
 }
 
 // Many rows are bound by their products, which Hopper's forward does faster than the decode kernel
@@ -57,7 +71,7 @@ bool RefinesDelta(const AttentionArgs& args) {
 bool SuitsOnePass(const AttentionArgs& args) {
   return args.query_grad.data && HasKeyOrValueGrad(args) && !args.full_precision &&
          !args.ChangesWeights() && std::max(args.key.row_bytes, args.value.row_bytes) <= 256 &&
-         std::min<int64_t>(args.left + args.right + 1, args.keys) >= kLeastOnePassWindow;
+         WindowSize(args) >= kLeastOnePassWindow;
 }
 
 using Launcher = decltype(&LaunchForward);
@@ -77,19 +91,36 @@ cudaError_t LaunchTwoPasses(Launcher query_grad, Launcher key_value_grad, Attent
   return HasKeyOrValueGrad(args) ? key_value_grad(args, queue) : cudaSuccess;
 }
 
-// What tells Hopper's passes which tiles they can skip.
-cudaError_t LaunchSummaries(const AttentionArgs& args, const Queue& queue) {
-  if constexpr (kHasHopperKernels) {
-    const cudaError_t error = args.id_bounds ? LaunchIdBounds(args, queue) : cudaSuccess;
-    return error || !args.mask_tiles ? error : LaunchMaskTiles(args, queue);
+cudaError_t LaunchInTurn(std::initializer_list<Launcher> launchers, const AttentionArgs& args,
+                         const Queue& queue) {
+  for (const Launcher launcher : launchers) {
+    if (const cudaError_t error = launcher ? launcher(args, queue) : cudaSuccess) return error;
   }
   return cudaSuccess;
+}
+
+// What tells the passes which tiles they can skip.
+cudaError_t LaunchSummaries(const AttentionArgs& args, const Queue& queue) {
+  Launcher mask_tiles = nullptr;
+  if constexpr (kHasHopperKernels) mask_tiles = args.mask_tiles ? LaunchMaskTiles : nullptr;
+  return LaunchInTurn({args.id_bounds ? LaunchIdBounds : nullptr, mask_tiles}, args, queue);
+}
+
+cudaError_t LaunchOnePass(Launcher pass, const AttentionArgs& args, const Queue& queue) {
+  return LaunchInTurn({LaunchSummaries, args.visits ? LaunchVisits : nullptr, LaunchOpenSums, pass,
+                       LaunchCloseSums},
+                      args, queue);
 }
 
 }  // namespace
 
 AttentionWorkspace PlanAttentionWorkspace(const AttentionArgs& args, const Device& device) {
-  if (!RunsOnHopper(args, device)) return {.splits = args.out_grad.data ? 1 : CountSplits(args)};
+  if (!RunsOnHopper(args, device)) {
+    const bool is_backward = args.out_grad.data, is_one_pass = IsWide(args) && SuitsOnePass(args);
+    return {.splits = is_backward ? 1 : CountSplits(args),
+            .has_id_bounds = args.query_ids && (is_backward ? is_one_pass : IsWide(args)),
+            .has_tile_sums = is_one_pass};
+  }
   return {.splits = 1,
           .has_id_bounds = args.query_ids && args.left + args.right >= kLeastSkippingWindow,
           .has_tile_sums = SuitsOnePass(args),
@@ -144,13 +175,11 @@ cudaError_t LaunchPagedAttention(const DecodeArgs& args, const Queue& queue) {
 }
 
 cudaError_t LaunchAttentionForward(const AttentionArgs& args, const Queue& queue) {
+  Launcher pass = IsWide(args) ? LaunchWideForward : LaunchForward;
   if constexpr (kHasHopperKernels) {
-    if (RunsOnHopper(args, queue.device)) {
-      const cudaError_t error = LaunchSummaries(args, queue);
-      return error ? error : LaunchHopperForward(args, queue);
-    }
+    if (RunsOnHopper(args, queue.device)) pass = LaunchHopperForward;
   }
-  return LaunchForward(args, queue);
+  return LaunchInTurn({LaunchSummaries, pass}, args, queue);
 }
 
 cudaError_t LaunchAttentionBackward(const AttentionArgs& args, const Queue& queue) {
@@ -159,14 +188,15 @@ cudaError_t LaunchAttentionBackward(const AttentionArgs& args, const Queue& queu
       if (HasKeyOrValueGrad(args) && !RefinesDelta(args) && !args.IsGeneral() &&
           FitsHopperNarrowBackward(args, queue.device))
         return LaunchHopperNarrowBackward(args, queue);
+      if (args.tile_sums) return LaunchOnePass(LaunchHopperOnePassBackward, args, queue);
       if (const cudaError_t error = LaunchSummaries(args, queue)) return error;
-      if (args.tile_sums) return LaunchHopperOnePassBackward(args, queue);
       const cudaError_t error =
           LaunchTwoPasses(LaunchHopperQueryGrad, LaunchHopperKeyValueGrad, args, queue);
       if (error || !args.bias_grad) return error;
       return (args.bias.token_stride ? LaunchHopperBiasGrad : LaunchBiasGrad)(args, queue);
     }
   }
+  if (args.tile_sums) return LaunchOnePass(LaunchOnePassBackward, args, queue);
   const cudaError_t error = LaunchTwoPasses(LaunchQueryGrad, LaunchKeyValueGrad, args, queue);
   return error || !args.bias_grad ? error : LaunchBiasGrad(args, queue);
 }

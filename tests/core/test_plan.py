@@ -294,20 +294,20 @@ def test_every_paged_plan_fits_its_gpu(cuda, gpu):
             extents = {axis: int(pick(x)) for axis, x in (sizes | {"l": [1, 20, 8192]}).items()}
             extents = tuple((dict(call.extents) | extents).items())
             made = plan.ask(cuda, dataclasses.replace(call, extents=extents), 1, GPUS[gpu])
-            assert made.launches[0].kernel == "sm80/decode", (extents, made)
+            may_prefill = gpu == "H100" and cache == "bfloat16"
+            assert made.launches[0].kernel in ["sm80/decode", *["sm90/forward"] * may_prefill]
             for _, blocks, threads, shared_bytes in made.launches:
                 assert blocks >= 1 and threads in range(32, 1025, 32)
                 assert shared_bytes <= GPUS[gpu].shared_bytes_per_block
 
 
 @pytest.mark.parametrize(("gpu", "portable"), [("H100", "0"), ("H100", "1"), ("A100", "0")])
-def test_only_hopper_reserves_the_one_pass_backwards_sums(cuda, gpu, portable):
-    attend = bind(jax_ops.sliding_window_attention, window=(None, 0))
+@pytest.mark.parametrize("left", [1022, 1023])
+def test_only_a_wide_window_reserves_the_one_pass_backwards_sums(cuda, gpu, portable, left):
+    attend = bind(jax_ops.sliding_window_attention, window=(left, 0))
     with portable_kernels(portable == "1"):
         text = lower(cuda, train(attend), *[shaped(2048, 2, 64)] * 3, gpu=gpu)[0]
-    assert ("tile_records" in text) == (
-        (gpu, portable) == ("H100", "0") and cuda.has_hopper_kernels
-    )
+    assert ("tile_records" in text) == (left == 1023)
     assert ("portable = 1" in text) == (portable == "1")
 
 
@@ -317,7 +317,7 @@ def test_a_saved_program_reserves_them_at_a_symbolic_length(cuda):
     checks = [jax.export.DisabledSafetyCheck.custom_call(target) for target in TARGETS]
     export = jax.export.export(jax.jit(train(attend)), platforms=["cuda"], disabled_checks=checks)
     with mock.patch.dict(extension._extensions, cuda=cuda):
-        assert ("tile_records" in export(*[spec] * 3).mlir_module()) == cuda.has_hopper_kernels
+        assert "tile_records" in export(*[spec] * 3).mlir_module()
 
 
 @pytest.mark.parametrize("gpu", GPUS)

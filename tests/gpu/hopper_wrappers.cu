@@ -113,7 +113,7 @@ __global__ void TileKernel(const __grid_constant__ Params p) {
   ptx::StoreBox(ptx::ToShared(m.staged), &p.staged, {});
   ptx::StoreBytes(results[kAdded], floats, sizeof(m.floats));
   ptx::WaitForBoxReads();
-  ptx::PublishAfterStores(&p.buffers->flag, 1), ptx::AwaitValue(&p.buffers->flag, 1);
+  ptx::PublishAfterStores(&p.buffers->flag, 1), ptx::AwaitValueForStores(&p.buffers->flag, 1);
   for (float& value : m.floats) value = 0;
   ptx::FenceAsyncProxy();
   m.filled.ArriveAndExpect(sizeof(m.floats));

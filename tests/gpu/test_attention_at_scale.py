@@ -86,7 +86,7 @@ def test_skipping_other_documents(order, size):
     check(2, 3000, 12, 4, size, window=(2000, 900), segment_ids=ids)
 
 
-# Windows of 1,024 keys take the one-pass backward on Hopper, as test_faults.py confirms.
+# Windows of 1,024 keys take the one-pass backward, as test_faults.py confirms.
 @pytest.mark.parametrize("size", [40, 128])
 @pytest.mark.parametrize(
     "case",

@@ -68,7 +68,7 @@ LISTED = {
 @pytest.mark.parametrize(("name", "size"), list(zip(LISTED, [64, 128, 80, 128, 64], strict=True)))
 def test_one_pass_over_listed_tiles(name, size, planned):
     check_every_option(150, 1030, heads=(3, 1), size=size, **LISTED[name])
-    assert planned >= {"sm90/visits", "sm90/backward_one_pass"}
+    assert planned >= {"sm80/visits", "sm90/backward_one_pass"}
 
 
 def test_one_pass_past_the_first_words_of_the_list(planned):
@@ -77,7 +77,7 @@ def test_one_pass_past_the_first_words_of_the_list(planned):
     query_ids[0, :2], query_ids[0, -1] = (0, 1), 1
     options = {"segment_ids": (query_ids, key_ids), "window": (None, None), "query_offset": 0}
     check(72, 4300, heads=(64, 1), size=8, **options)
-    assert "sm90/visits" in planned
+    assert "sm80/visits" in planned
 
 
 def test_a_mask_a_bias_and_dropout(planned):

@@ -92,6 +92,19 @@ __device__ inline void PrefetchToL2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// Sets a flag after this thread's writes, and those that a barrier has ordered before them.
+__device__ inline void Publish(int* flag, int value) {
+  asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
+}
+
+// Waits for another block to publish the value.
+__device__ inline void AwaitValue(const int* flag, int value) {
+  int seen;
+  do {
+    asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(seen) : "l"(flag) : "memory");
+  } while (seen != value);
+}
+
 // Four 8x8 matrices of 16-bit elements. Lanes 8i to 8i + 7 give the rows of matrix i.
 __device__ inline void LoadMatrices(uint32_t (&fragments)[4], SharedAddress row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"

@@ -210,11 +210,8 @@ __device__ inline void PublishAfterStores(int* flag, int value) {
 }
 
 // Waits for another block's PublishAfterStores. This thread's later stores follow that block's.
-__device__ inline void AwaitValue(const int* flag, int value) {
-  int seen;
-  do {
-    asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(seen) : "l"(flag) : "memory");
-  } while (seen != value);
+__device__ inline void AwaitValueForStores(const int* flag, int value) {
+  AwaitValue(flag, value);
   asm volatile("fence.proxy.async.global;" ::: "memory");
 }
 

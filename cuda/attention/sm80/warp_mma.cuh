@@ -58,11 +58,29 @@ struct WarpMma {
     }
   }
 
+  // Two of those, with the fragments of one LoadMatrices.
+  template <bool kSwapped = false>
+  __device__ static void MultiplyPair(float (&first)[4], float (&second)[4], const uint32_t (&a)[4],
+                                      const uint32_t (&b)[4]) {
+    Multiply<kSwapped>(first, a, b[0], b[1]), Multiply<kSwapped>(second, a, b[2], b[3]);
+  }
+
+  // The lane's address for a LoadMatrices on the first 16 by 16 of a group. The first is for a left
+  // operand, and the second for a right one. A transposing load takes the other.
+  __device__ static ptx::SharedAddress LaneOfRows(const char* group) {
+    return ptx::ToShared(group) + LaneIndex() % 16 * kRowBytes + LaneIndex() / 16 * 16;
+  }
+  template <int kPitch = kRowBytes>
+  __device__ static ptx::SharedAddress LaneOfColumns(const char* group) {
+    const int lane = LaneIndex();
+    return ptx::ToShared(group) + (lane % 8 + lane / 16 * 8) * kPitch + lane / 8 % 2 * 16;
+  }
+
   // The left operand of RowProducts.
   class OwnRows {
    public:
     __device__ void Load(const char* group) {
-      address_ = ptx::ToShared(group) + LaneIndex() % 16 * kRowBytes + LaneIndex() / 16 * 16;
+      address_ = LaneOfRows(group);
       if constexpr (kResident) {
 #pragma unroll
         for (int step = 0; step < kSteps; ++step) Read(step, fragments_[step]);
@@ -89,14 +107,15 @@ struct WarpMma {
   };
 
   // s[g] = own * transpose(the group at ring + slots[g]).
-  template <Side kOwn, int kGroups>
+  template <Side kOwn,
+            int kUnroll = (kResident ? kSteps
+                           : kLean   ? 2
+                                     : 4),
+            int kGroups>
   __device__ static void RowProducts(Scores (&s)[kGroups], const OwnRows& own, const char* ring,
                                      const int (&slots)[kGroups]) {
-    const int lane = LaneIndex();
-    const ptx::SharedAddress row =
-        ptx::ToShared(ring) + (lane % 8 + lane / 16 * 8) * kRowBytes + lane / 8 % 2 * 16;
+    const ptx::SharedAddress row = LaneOfColumns(ring);
     memset(s, 0, sizeof(s));
-    constexpr int kUnroll = kResident ? kSteps : kLean ? 2 : 4;
 #pragma unroll kUnroll
     for (int step = 0; step < kSteps; ++step) {
       uint32_t a[4], b[4];
@@ -104,8 +123,7 @@ struct WarpMma {
 #pragma unroll
       for (int g = 0; g < kGroups; ++g) {
         ptx::LoadMatrices(b, row + slots[g] + step * 32);
-        Multiply<kOwn == Side::kKeys>(s[g][0], a, b[0], b[1]);
-        Multiply<kOwn == Side::kKeys>(s[g][1], a, b[2], b[3]);
+        MultiplyPair<kOwn == Side::kKeys>(s[g][0], s[g][1], a, b);
       }
     }
   }
@@ -127,8 +145,8 @@ struct WarpMma {
 
     // Adds weights * (kColumns columns of the 16 rows at `group`).
     __device__ void Add(const Scores& weights, const char* group) {
-      const int lane = LaneIndex();
       if constexpr (kIsFloat) {
+        const int lane = LaneIndex();
         // Any order of the summed index, and of the columns, will do. This one takes the weights
         // as they lie, and reads 16 bytes of the group at a time.
 #pragma unroll
@@ -149,14 +167,12 @@ struct WarpMma {
       } else {
         uint32_t a[4];
         PackSums<T>(weights, a);
-        const ptx::SharedAddress row =
-            ptx::ToShared(group) + lane % 16 * kRowBytes + lane / 16 * 16;
+        const ptx::SharedAddress row = LaneOfRows(group);
 #pragma unroll
         for (int n = 0; n < kColumns / 16; ++n) {
           uint32_t b[4];
           ptx::LoadMatricesTransposed(b, row + n * 32);
-          Multiply(tiles[2 * n], a, b[0], b[1]);
-          Multiply(tiles[2 * n + 1], a, b[2], b[3]);
+          MultiplyPair(tiles[2 * n], tiles[2 * n + 1], a, b);
         }
       }
     }

@@ -1,14 +1,13 @@
 // The backward for wide windows on Hopper: all three gradients from five products, in one pass.
 //
-// A block owns 128 keys, 64 to a warpgroup, and streams tiles of query rows past them. Its share of
-// a tile's gradient is added to the tile's sums, where blocks take turns in the order of their
-// keys, so the sum is the same every run. A block draws its keys when it starts, in that order too.
-// It therefore waits only for blocks that are already running, and cannot deadlock.
+// A block owns 128 keys, 64 to a warpgroup, and streams tiles of query rows past them, in the order
+// of one_pass_scheduler.cuh. Its share of a tile's gradient is added to the tile's sums in its
+// turn.
 //
 // The ranged form also takes segment ids, and visits only the tiles that visits.cuh lists.
 
 #include "attention/kernels.h"
-#include "attention/sm90/backward_one_pass_scheduler.cuh"
+#include "attention/one_pass_scheduler.cuh"
 #include "attention/sm90/loader.cuh"
 #include "attention/sm90/pair_steps.cuh"
 #include "attention/softmax_backward.cuh"
@@ -27,6 +26,32 @@ struct Params {
   Logits logits;
   KeyBlockPlan plan;
   bool stores[2];
+};
+
+// The loading warp finds the listed visits, and tells the other warps through this.
+struct VisitMailbox {
+  // More than the steps between the loading warp and the slowest adding one.
+  static constexpr unsigned kSize = 8;
+
+  Visit visits[kSize];
+  ptx::Barrier posted[kSize];
+
+  __device__ void Init() {
+    for (ptx::Barrier& barrier : posted) barrier.Init(1);
+  }
+
+  __device__ void Post(int step, Visit visit) {
+    visits[step % kSize] = visit;
+    posted[step % kSize].Arrive();
+  }
+
+  __device__ Visit Await(int step) {
+    posted[step % kSize].Wait(step / kSize);
+    return Read(step);
+  }
+
+  // For those who have waited for the step's rows.
+  __device__ Visit Read(int step) const { return visits[step % kSize]; }
 };
 
 template <typename Mma, Form kForm>
@@ -53,7 +78,7 @@ struct Memory {
 
   // The whole block runs this.
   __device__ void Init(const Params& params) {
-    if (threadIdx.x == 0) ticket = atomicAdd(&params.plan.tiles.sums->blocks_started, 1);
+    if (threadIdx.x == 0) ticket = params.plan.DrawTicket();
     if (threadIdx.x == kWarpSize) {
       landed.Init(1), own_filled.Init(kWarpSize);
       if (kListed) mailbox.Init();
@@ -94,7 +119,7 @@ class Block {
       : params_(params),
         p_(params.problem),
         m_(memory),
-        job_(p_, params.plan, Uniform(memory.ticket)) {}
+        job_(p_, params.plan, Uniform(memory.ticket), kListed) {}
 
   // A whole warp runs this.
   __device__ void Load() const {
@@ -140,9 +165,10 @@ class Block {
   __device__ void Add(int adder) const {
     const Band<Side::kQueries> band(p_, job_.sequence);
     for (int step = adder, lap = 0; step < job_.steps; step += kAdders, ++lap) {
-      const auto [tile, turn] = kListed ? m_.mailbox.Await(step) : VisitInWindow(band, step);
+      const auto [tile, turn] =
+          kListed ? m_.mailbox.Await(step) : job_.VisitInWindow(p_, params_.plan, band, step);
       TileSums& sums = SumsOf(tile);
-      if (turn > 0) ptx::AwaitValue(&sums.turn, turn);
+      if (turn > 0) ptx::AwaitValueForStores(&sums.turn, turn);
 #pragma unroll 1
       for (int square = 0; square < 2; ++square) {
         m_.square_filled[square][adder].Wait(lap);
@@ -253,11 +279,6 @@ class Block {
     return params_.plan.tiles.Of(p_, job_.sequence, job_.head)[tile];
   }
 
-  __device__ Visit VisitInWindow(const Band<Side::kQueries>& band, int step) const {
-    const int tile = job_.Tile(step);
-    return {tile, job_.index - band.Of(p_, tile * TileRows()).begin / kSummedBlockKeys};
-  }
-
   __device__ void CopyIds(int first, int32_t* ids, ptx::Barrier& filled) const {
 #pragma unroll 1
     for (int row = ptx::Opaque(LaneIndex()); row < kRows; row += kWarpSize)
@@ -316,7 +337,7 @@ class Block {
   const Params& params_;
   const Problem& p_;
   Memory<Mma, kForm>& m_;
-  const KeyBlock<kListed> job_;
+  const KeyBlock job_;
 };
 
 template <typename Mma, Form kForm>
@@ -350,13 +371,9 @@ cudaError_t LaunchOnePass(const AttentionArgs& args, const Queue& queue) {
     error = DescribeArrays(queue, params.results, args, {args.key_grad, args.value_grad},
                            Side::kKeys, kTileRows);
   params.stores[kKey] = args.key_grad.data, params.stores[kValue] = args.value_grad.data;
-  const Grid grid{int64_t{args.batch} * args.kv_heads * params.plan.table.key_blocks,
-                  3 * kWarpgroupSize, sizeof(Memory<Mma, kForm>)};
-  if (!error && args.visits) error = LaunchVisits(args, queue);
-  if (!error) error = LaunchOpenSums(args, queue);
-  if (!error)
-    error = Launch("sm90/backward_one_pass", OnePassKernel<Mma, kForm>, grid, queue, params);
-  return error ? error : LaunchCloseSums(args, queue);
+  const Grid grid{params.plan.CountBlocks(args), 3 * kWarpgroupSize, sizeof(Memory<Mma, kForm>)};
+  return error ? error
+               : Launch("sm90/backward_one_pass", OnePassKernel<Mma, kForm>, grid, queue, params);
 }
 
 }  // namespace

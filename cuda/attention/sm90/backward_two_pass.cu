@@ -17,7 +17,7 @@ struct BackwardPass {
   using Mma = WarpgroupMma;
   static constexpr Form kForm = kForm_;
   static constexpr Side kOwn = kOwn_;
-  static constexpr bool kIsBackward = true;
+  static constexpr bool kIsBackward = true, kIsPaged = false;
   static constexpr int kConsumers = kConsumers_;
   static constexpr int kBuffers = Mma::kPanels == 1 ? 6 : Mma::kPanels == 2 ? 3 : 2;
 };

@@ -6,13 +6,13 @@
 namespace jax_ops::attention {
 namespace {
 
-template <typename WarpgroupMma, Form kForm_>
+template <typename WarpgroupMma, Form kForm_, bool kPaged = false>
 struct ForwardBase {
   using Mma = WarpgroupMma;
   static constexpr Form kForm = kForm_;
   static constexpr Side kOwn = Side::kQueries;
   static constexpr int kOwnArrays = 1, kResults = 1;
-  static constexpr bool kIsBackward = false;
+  static constexpr bool kIsBackward = false, kIsPaged = kPaged;
 };
 
 constexpr int kKeys = 0, kValues = 1;
@@ -44,9 +44,8 @@ __device__ void FinishRows(const Work<Pass>& work, const OnlineSoftmax& softmax,
   out.Stage(work.Own(0));
 }
 
-template <typename Mma, Form kForm, bool kPaged_ = false>
-struct ForwardPass : ForwardBase<Mma, kForm> {
-  [[maybe_unused]] static constexpr bool kPaged = kPaged_;
+template <typename Mma, Form kForm, bool kPaged = false>
+struct ForwardPass : ForwardBase<Mma, kForm, kPaged> {
   // As many warpgroups as the registers allow, so that some multiply while others take the softmax.
   static constexpr int kConsumers = Mma::kPanels == 1 ? 4 : Mma::kValueColumns <= 128 ? 3 : 2;
   // Two cannot keep the tensor cores busy that way alone, so each also takes a tile's softmax
@@ -249,7 +248,7 @@ cudaError_t LaunchHopperPagedForward(const DecodeArgs& paged, const Queue& queue
   return DispatchPanels(args, [&]<typename H>() {
     if constexpr (H::kHalves == 1) {
       using Mma = WarpgroupMma<H, H::kPanels == 2 ? 8 : 4>;
-      return LaunchPipeline<ForwardPass<Mma, Form::kUsual, /*kPaged_=*/true>>(
+      return LaunchPipeline<ForwardPass<Mma, Form::kUsual, /*kPaged=*/true>>(
           "sm90/forward", args, {args.query}, {args.key, args.value}, {args.out}, queue,
           &paged.table);
     } else {

@@ -4,9 +4,9 @@
 
 #include <utility>
 
+#include "attention/id_bounds.cuh"
 #include "attention/pairs.cuh"
 #include "attention/ranges.cuh"
-#include "attention/sm90/id_bounds.cuh"
 #include "attention/sm90/staged_bias.cuh"
 #include "attention/sm90/tiles.cuh"
 

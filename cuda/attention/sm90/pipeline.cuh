@@ -64,9 +64,9 @@ struct PipelineControl {
   bool is_mixed[kBuffers];  // A job's window holds padding, or more than one document.
 };
 
-// A Pass has Mma, kForm, kOwn, kConsumers, kBuffers, kIsBackward, kOwnArrays and kResults. A narrow
-// one also has kMostStreamed, the most keys that a tile meets, and is told which jobs need their
-// ids compared. With kPaged, the streamed arrays are a pool.
+// A Pass has Mma, kForm, kOwn, kConsumers, kBuffers, kIsBackward, kIsPaged, kOwnArrays and
+// kResults. A narrow one also has kMostStreamed, the most keys that a tile meets, and is told which
+// jobs need their ids compared. With kIsPaged, the streamed arrays are a pool.
 template <typename Pass>
 class Pipeline {
  public:
@@ -78,7 +78,7 @@ class Pipeline {
   template <Side kSide>
   static constexpr bool kHasStatistics = kSide == Side::kQueries && Pass::kIsBackward;
   static constexpr bool kIsNarrow = requires { Pass::kMostStreamed; };
-  static constexpr bool kIsPaged = requires { requires Pass::kPaged; };
+  static constexpr bool kIsPaged = Pass::kIsPaged;
   static constexpr Form kForm = Pass::kForm;
   using OwnRuns = Runs<kOwn, kIsNarrow>;
   using Control = PipelineControl<Pass::kBuffers>;

@@ -5,8 +5,8 @@
 #pragma once
 
 #include "arch/sm90/ptx.cuh"
+#include "attention/id_bounds.cuh"
 #include "attention/ranges.cuh"
-#include "attention/sm90/id_bounds.cuh"
 #include "common/grid.h"
 
 namespace jax_ops::attention {

@@ -67,6 +67,13 @@ uint32_t WidenFloat8(uint32_t word) {
 
 inline void PrefetchToL2(const void*) {}
 
+inline void Publish(int* flag, int value) { *flag = value; }
+
+// One cluster runs at a time, so a wait for a block that has not yet started fails the launch.
+inline void AwaitValue(const int* flag, int value) {
+  emulator::WaitUntil([=] { return *flag == value; });
+}
+
 // Each lane reads the row that it names, and the warp then shares them out.
 inline const emulator::Message* ExchangeRows(SharedAddress row) {
   emulator::Message message;

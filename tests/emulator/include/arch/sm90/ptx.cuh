@@ -108,10 +108,7 @@ inline void PublishAfterStores(int* flag, int value) {
   *flag = value;
 }
 
-// One cluster runs at a time, so a wait for a block that has not yet started fails the launch.
-inline void AwaitValue(const int* flag, int value) {
-  emulator::WaitUntil([=] { return *flag == value; });
-}
+inline void AwaitValueForStores(const int* flag, int value) { AwaitValue(flag, value); }
 
 inline void WaitForBoxReads() {
   emulator::Commit(emulator::Queue::kStores);

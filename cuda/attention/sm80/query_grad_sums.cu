@@ -1,8 +1,9 @@
-// The kernels before and after backward_one_pass.cu's. A block takes one tile of query rows.
+// The kernels before and after the one-pass backward. A block takes one tile of query rows.
 
 #include "attention/head_rows.cuh"
+#include "attention/kernels.h"
+#include "attention/query_grad_sums.cuh"
 #include "attention/ranges.cuh"
-#include "attention/sm90/query_grad_sums.cuh"
 #include "attention/softmax_backward.cuh"
 #include "common/dispatch.cuh"
 #include "common/launch.cuh"
@@ -103,7 +104,7 @@ __global__ void __launch_bounds__(kThreads) CloseKernel(const __grid_constant__ 
 cudaError_t LaunchOnTiles(void (*kernel)(Params), const AttentionArgs& args, const Queue& queue) {
   const Params params{Problem(args), RowTiles(args)};
   const int64_t blocks = int64_t{args.batch} * args.kv_heads * params.tiles.count;
-  return Launch("sm90/query_grad_sums", kernel, {blocks, kThreads}, queue, params);
+  return Launch("sm80/query_grad_sums", kernel, {blocks, kThreads}, queue, params);
 }
 
 }  // namespace

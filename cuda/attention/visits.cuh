@@ -2,7 +2,7 @@
 // mask decide that. All heads of a sequence share the answer.
 #pragma once
 
-#include "attention/sm90/query_grad_sums.cuh"
+#include "attention/query_grad_sums.cuh"
 
 namespace jax_ops::attention {
 
@@ -48,8 +48,5 @@ struct VisitTable {
     return word.blocks & bit ? word.earlier + __popc(word.blocks & (bit - 1)) : -1;
   }
 };
-
-// Fills the table. The bounds of the ids and the mask's tiles, if there are any, come first.
-cudaError_t LaunchVisits(const AttentionArgs& args, const Queue& queue);
 
 }  // namespace jax_ops::attention

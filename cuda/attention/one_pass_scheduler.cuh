@@ -1,9 +1,12 @@
-// The keys of a block of backward_one_pass.cu, and the order in which it visits their tiles of
+// The keys of a block of the one-pass backward, and the order in which it visits their tiles of
 // rows.
+//
+// Blocks take turns at a tile's sums in the order of their keys, so the sum is the same every run.
+// A block draws its keys when it starts, in that order too. It therefore waits only for blocks that
+// are already running, and cannot deadlock.
 #pragma once
 
-#include "arch/sm90/ptx.cuh"
-#include "attention/sm90/visits.cuh"
+#include "attention/visits.cuh"
 
 namespace jax_ops::attention {
 
@@ -29,23 +32,28 @@ struct KeyBlockPlan {
     // With more heads, fewer blocks queue at each tile, but L2 must hold more tiles.
     section_heads = has_window || (is_staggered && args.visits) ? 16 : 32;
   }
+
+  int64_t CountBlocks(const AttentionArgs& args) const {
+    return int64_t{args.batch} * args.kv_heads * table.key_blocks;
+  }
+
+  __device__ int DrawTicket() const { return atomicAdd(&tiles.sums->blocks_started, 1); }
 };
 
-// With kListed the block takes a step for each visit in the table, and otherwise for each tile in
-// its window.
-template <bool kListed>
+// With `is_listed` the block takes a step for each visit in the table, and otherwise for each tile
+// in its window.
 class KeyBlock {
  public:
   int sequence, head, index;
   int steps;
 
-  __device__ KeyBlock(const Problem& p, const KeyBlockPlan& plan, int ticket) {
+  __device__ KeyBlock(const Problem& p, const KeyBlockPlan& plan, int ticket, bool is_listed) {
     const int blocks = plan.table.key_blocks;
     const int first_head = ticket / blocks / plan.section_heads * plan.section_heads;
     const int heads = min(plan.section_heads, p.batch * p.kv_heads - first_head);
     const int rest = ticket - first_head * blocks, member = first_head + rest % heads;
     sequence = member / p.kv_heads, head = member % p.kv_heads, index = rest / heads;
-    if constexpr (kListed) {
+    if (is_listed) {
       const VisitSpan span = plan.table.SpanOf(sequence, index);
       begin_ = Uniform(span.begin), count_ = Uniform(span.count), steps = Uniform(span.visits);
     } else {
@@ -57,13 +65,19 @@ class KeyBlock {
     // Tiles are visited downwards and in a circle, from one that neighbouring blocks start at too.
     // They then reach every tile at about the same time, and find it in L2.
     start_ = begin_ + min((plan.tiles.count - 1 - begin_) % plan.period, count_ - 1);
-    if (!kListed && rest / plan.wave % 2) start_ = begin_, direction_ = 1;
+    if (!is_listed && rest / plan.wave % 2) start_ = begin_, direction_ = 1;
   }
 
   // The tile that lies so far round the circle.
   __device__ int Tile(int distance) const {
     const int tile = start_ + direction_ * distance;
     return tile + (tile < begin_ ? count_ : 0);
+  }
+
+  __device__ Visit VisitInWindow(const Problem& p, const KeyBlockPlan& plan,
+                                 const Band<Side::kQueries>& band, int distance) const {
+    const int tile = Tile(distance);
+    return {tile, index - band.Of(p, tile * plan.tiles.rows).begin / kSummedBlockKeys};
   }
 
   // The first listed visit from `distance` on, which then passes it. A whole warp calls this.
@@ -80,32 +94,6 @@ class KeyBlock {
 
  private:
   int begin_, count_, start_, direction_ = -1;
-};
-
-// The loading warp finds the listed visits, and tells the other warps through this.
-struct VisitMailbox {
-  // More than the steps between the loading warp and the slowest adding one.
-  static constexpr unsigned kSize = 8;
-
-  Visit visits[kSize];
-  ptx::Barrier posted[kSize];
-
-  __device__ void Init() {
-    for (ptx::Barrier& barrier : posted) barrier.Init(1);
-  }
-
-  __device__ void Post(int step, Visit visit) {
-    visits[step % kSize] = visit;
-    posted[step % kSize].Arrive();
-  }
-
-  __device__ Visit Await(int step) {
-    posted[step % kSize].Wait(step / kSize);
-    return Read(step);
-  }
-
-  // For those who have waited for the step's rows.
-  __device__ Visit Read(int step) const { return visits[step % kSize]; }
 };
 
 }  // namespace jax_ops::attention

@@ -1,9 +1,10 @@
 // Fills the table of visits.cuh. The spans are read off the words, so that the two cannot disagree:
 // a block that missed its turn would leave the next waiting for ever.
 
+#include "attention/id_bounds.cuh"
+#include "attention/kernels.h"
 #include "attention/ranges.cuh"
-#include "attention/sm90/id_bounds.cuh"
-#include "attention/sm90/visits.cuh"
+#include "attention/visits.cuh"
 #include "common/launch.cuh"
 
 namespace jax_ops::attention {
@@ -73,7 +74,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
 cudaError_t LaunchVisits(const AttentionArgs& args, const Queue& queue) {
   const Params params{Problem(args), VisitTable(args), RowTiles(args).rows};
   const auto launch = [&](void (*kernel)(Params), int64_t blocks) {
-    return Launch("sm90/visits", kernel, {blocks, kWarps * kWarpSize}, queue, params);
+    return Launch("sm80/visits", kernel, {blocks, kWarps * kWarpSize}, queue, params);
   };
   const int64_t batch = args.batch;
   const cudaError_t error = launch(VisitWordsKernel, CeilDiv(batch * params.table.tiles, kWarps));

@@ -14,6 +14,14 @@ struct TileSums {
   int turn;                         // How many blocks have added to query_grad.
   int blocks_started;               // In the first tile's only.
   int padding[30];
+
+  // A piece is a warp's sums of 16 rows and 8 columns, four to a lane.
+  __device__ static constexpr int PieceOffset(int row, int column) {
+    return column / 8 * 512 + row / 16 * 128;
+  }
+  __device__ float* PieceOf(int row, int column) {
+    return query_grad[row / 64 + column / 64] + PieceOffset(row % 64, column % 64);
+  }
 };
 static_assert(sizeof(TileSums) == kTileSumsWords * sizeof(float));
 
@@ -31,10 +39,5 @@ struct RowTiles {
     return sums + (int64_t{sequence} * p.kv_heads + head) * count;
   }
 };
-
-// Writes delta, and all of each TileSums but its query_grad.
-cudaError_t LaunchOpenSums(const AttentionArgs& args, const Queue& queue);
-// Writes the queries' gradient from the sums.
-cudaError_t LaunchCloseSums(const AttentionArgs& args, const Queue& queue);
 
 }  // namespace jax_ops::attention

@@ -1,7 +1,7 @@
 // A warp finds the bounds (id_bounds.cuh) of one block of tokens.
 
+#include "attention/id_bounds.cuh"
 #include "attention/kernels.h"
-#include "attention/sm90/id_bounds.cuh"
 #include "common/launch.cuh"
 
 namespace jax_ops::attention {
@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
 
 cudaError_t LaunchIdBounds(const AttentionArgs& args, const Queue& queue) {
   const int64_t blocks = CeilDiv(int64_t{args.batch} * args.id_blocks(), kWarps);
-  return Launch("sm90/id_bounds", IdBoundsKernel, {blocks, kWarps * kWarpSize}, queue,
+  return Launch("sm80/id_bounds", IdBoundsKernel, {blocks, kWarps * kWarpSize}, queue,
                 Problem(args));
 }
 

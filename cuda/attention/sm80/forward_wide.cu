@@ -1,0 +1,183 @@
+// forward.cu's pass for wide windows in 16 bits, which are bound by their products.
+//
+// A warp owns 32 rows where the registers allow, so that each read of shared memory feeds twice the
+// products. There is room for one tile of keys and one of values: each is loaded while the other is
+// multiplied.
+
+#include "attention/id_bounds.cuh"
+#include "attention/kernels.h"
+#include "attention/sm80/tile_copy.cuh"
+#include "attention/softmax.cuh"
+#include "common/launch.cuh"
+
+namespace jax_ops::attention {
+namespace {
+
+constexpr int kWarps = 4, kThreads = kWarps * kWarpSize;
+
+struct Params {
+  Problem problem;
+  Logits logits;
+  Divisor heads, tiles;  // To a sequence.
+};
+
+template <typename Mma>
+struct Memory {
+  static constexpr int kOwnGroups = Mma::kWidth <= 128 ? 2 : 1, kRows = 16 * kOwnGroups * kWarps;
+  static constexpr int kGroups = Mma::kWidth <= 128 ? 4 : 3, kKeys = 16 * kGroups;
+
+  char query[kRows * Mma::kRowBytes], key[kKeys * Mma::kRowBytes], value[kKeys * Mma::kRowBytes];
+  int32_t query_ids[kRows], key_ids[kKeys];
+};
+
+// 16 rows of a warp's.
+template <typename Mma>
+struct RowGroup {
+  OnlineSoftmax softmax;
+  typename Mma::template Sums<Mma::kWidth> out;
+
+  __device__ RowGroup() { softmax.Reset(), out.Clear(); }
+
+  __device__ void Store(const Params& params, const Place& place) const {
+    const Problem& p = params.problem;
+    OnlineSoftmax::Row rows[2];
+    softmax.Finish(rows, p.sinks,
+                   {SinkOf(p, place, place.Index(0)), SinkOf(p, place, place.Index(1))});
+    const int stored = place.Index(softmax.StoredHalf());
+    if (p.lse && stored < p.rows() && LaneIndex() % 4 < 2) {
+      StoreLse(params.logits, softmax.StoredOf(rows), p.lse, p.denominators,
+               p.FirstStatistic(place.sequence, place.head) + stored);
+    }
+    HeadRows<Side::kQueries>(p, p.out, place.sequence, place.head)
+        .Store<typename Mma::T>(out, place.first, {rows[0].normalizer, rows[1].normalizer});
+  }
+};
+
+// s[i] = (group i of the rows at `query`) * transpose(key).
+template <typename Mma, int kOwnGroups, int kGroups>
+__device__ void MultiplyScores(Scores (&s)[kOwnGroups][kGroups], const char* query,
+                               const char* key) {
+  const ptx::SharedAddress own = Mma::LaneOfRows(query), streamed = Mma::LaneOfColumns(key);
+  memset(s, 0, sizeof(s));
+#pragma unroll
+  for (int step = 0; step < Mma::kSteps; ++step) {
+    uint32_t a[kOwnGroups][4], b[4];
+#pragma unroll
+    for (int i = 0; i < kOwnGroups; ++i)
+      ptx::LoadMatrices(a[i], own + i * Mma::kGroupBytes + step * 32);
+#pragma unroll
+    for (int g = 0; g < kGroups; ++g) {
+      ptx::LoadMatrices(b, streamed + g * Mma::kGroupBytes + step * 32);
+#pragma unroll
+      for (int i = 0; i < kOwnGroups; ++i) Mma::MultiplyPair(s[i][g][0], s[i][g][1], a[i], b);
+    }
+  }
+}
+
+template <typename Mma, int kOwnGroups, int kGroups>
+__device__ void AddValues(RowGroup<Mma> (&rows)[kOwnGroups],
+                          const uint32_t (&weights)[kOwnGroups][kGroups][4], const char* value) {
+  const ptx::SharedAddress streamed = Mma::LaneOfRows(value);
+#pragma unroll
+  for (int g = 0; g < kGroups; ++g) {
+    uint32_t b[4];
+#pragma unroll
+    for (int n = 0; n < Mma::kSteps; ++n) {
+      ptx::LoadMatricesTransposed(b, streamed + g * Mma::kGroupBytes + n * 32);
+#pragma unroll
+      for (int i = 0; i < kOwnGroups; ++i)
+        Mma::MultiplyPair(rows[i].out.tiles[2 * n], rows[i].out.tiles[2 * n + 1], weights[i][g], b);
+    }
+  }
+}
+
+template <typename Mma>
+__global__ void __launch_bounds__(kThreads, 2)
+    WideForwardKernel(const __grid_constant__ Params params) {
+  using M = Memory<Mma>;
+  M& m = *reinterpret_cast<M*>(DynamicSharedMemory());
+  const Problem& p = params.problem;
+  // Heads vary fastest, to read neighbouring bytes. Under a causal mask the last rows have the most
+  // work, so they go first.
+  const auto [rest, head] = params.heads.DivMod(blockIdx.x);
+  const auto [sequence, from_last] = params.tiles.DivMod(rest);
+  const Place tile{sequence, head, 0, (params.tiles.value() - 1 - from_last) * M::kRows};
+  const Band<Side::kQueries> band(p, tile.sequence);
+  if (threadIdx.x < M::kRows)
+    CopyId<Side::kQueries>(p, sequence, tile.first + threadIdx.x, m.query_ids + threadIdx.x);
+  CopyTiles<Mma, M::kRows, kThreads, Side::kQueries>(
+      p, tile, tile.first, {{p.query, m.query}},
+      [&](int row) { return tile.first + row < p.rows(); });
+  Range keys = band.Union(p, tile.first, M::kRows);
+  if (p.id_bounds)
+    keys = TrimToDocuments<Side::kQueries>(p, tile.sequence, {tile.first, tile.first + M::kRows},
+                                           keys);
+  keys = {Uniform(keys.begin), Uniform(keys.end)};
+  // Unused keys reach only scores, and the mask replaces those.
+  const auto copy_keys = [&](int first) {
+    CopyTiles<Mma, M::kKeys, kThreads, Side::kKeys>(
+        p, tile, first, {{p.key, m.key}}, [&](int key) { return key < keys.end - first; });
+  };
+  const auto copy_ids = [&](int first) {
+    if (threadIdx.x < M::kKeys)
+      CopyId<Side::kKeys>(p, tile.sequence, first + threadIdx.x, m.key_ids + threadIdx.x);
+  };
+  copy_keys(keys.begin), copy_ids(keys.begin);
+
+  const int local = Uniform(WarpIndex()) * 16 * M::kOwnGroups;
+  const Range whole =
+      p.query_ids ? Range{} : band.Intersection(p, tile.first + local, 16 * M::kOwnGroups);
+  const auto place_of = [&](int i) {
+    return Place{tile.sequence, tile.head, 0, ptx::Opaque(tile.first + local) + 16 * i};
+  };
+  // Masks are made where they are needed, to spare registers.
+  const auto hide = [&](Scores(&s)[M::kGroups], int i, int first) {
+    if (whole.begin <= first && first + M::kKeys <= whole.end) return;
+    const Mask<Side::kQueries> mask(p, band, place_of(i), p.query_ids,
+                                    [&](int row) { return m.query_ids[row - tile.first]; });
+    mask.ApplyToTile(s, first, p.query_ids, [&] { return m.key_ids; });
+  };
+  RowGroup<Mma> rows[M::kOwnGroups];
+  for (int first = keys.begin; first < keys.end; first += M::kKeys) {
+    ptx::CommitCopies(), ptx::WaitForCopies();
+    __syncthreads();  // The keys have landed, and the last values have been read.
+    CopyTiles<Mma, M::kKeys, kThreads, Side::kKeys>(
+        p, tile, first, {{p.value, m.value}},
+        [&](int key) { return (key < keys.end - first) & (!p.key_ids || m.key_ids[key] >= 0); });
+    Scores s[M::kOwnGroups][M::kGroups];
+    uint32_t weights[M::kOwnGroups][M::kGroups][4];
+    MultiplyScores<Mma>(s, m.query + local * Mma::kRowBytes, m.key);
+#pragma unroll
+    for (int i = 0; i < M::kOwnGroups; ++i) {
+      params.logits.Transform<false>(s[i], tile.sequence);
+      hide(s[i], i, first);
+      float shrink[2];
+      if (rows[i].softmax.template Update<false>(s[i], params.logits, shrink))
+        rows[i].out.Scale(shrink);
+#pragma unroll
+      for (int g = 0; g < M::kGroups; ++g) PackSums<typename Mma::T>(s[i][g], weights[i][g]);
+    }
+    ptx::CommitCopies(), ptx::WaitForCopies();
+    __syncthreads();  // The values have landed, and the keys have been read.
+    if (first + M::kKeys < keys.end) copy_keys(first + M::kKeys), copy_ids(first + M::kKeys);
+    AddValues(rows, weights, m.value);
+  }
+  ptx::CommitCopies(), ptx::WaitForCopies();  // With no keys, the first are still in flight.
+#pragma unroll
+  for (int i = 0; i < M::kOwnGroups; ++i) rows[i].Store(params, place_of(i));
+}
+
+}  // namespace
+
+cudaError_t LaunchWideForward(const AttentionArgs& args, const Queue& queue) {
+  return DispatchWideMma<kMaxUsualHeadSize>(args, [&]<typename Mma>() {
+    static_assert(sizeof(Memory<Mma>) <= kPortableSharedBytes);
+    const Params params{Problem(args), Logits(args), Divisor(args.kv_heads),
+                        Divisor(CeilDiv(args.rows(), Memory<Mma>::kRows))};
+    const Grid grid{int64_t{args.batch} * args.kv_heads * params.tiles.value(), kThreads,
+                    sizeof(Memory<Mma>)};
+    return Launch("sm80/forward_wide", WideForwardKernel<Mma>, grid, queue, params);
+  });
+}
+
+}  // namespace jax_ops::attention
