@@ -86,7 +86,7 @@ list(REMOVE_ITEM sources ${hopper_sources})
 if(CMAKE_CUDA_ARCHITECTURES STREQUAL "80;90a-real")
   set(shared_ptx_sources ${sources})
   list(FILTER shared_ptx_sources INCLUDE REGEX
-       "/(ensemble|kl_div|losses|pooling)/sm80/[^/]*$|/(forward_wide|backward_one_pass).cu$")
+       "/(ensemble|kl_div|losses|pooling)/sm80/[^/]*$|/(forward_wide|backward_one_pass|backward_in_pairs).cu$")
   list(FILTER shared_ptx_sources EXCLUDE REGEX "/overlapping.cu$")
   list(REMOVE_ITEM sources ${shared_ptx_sources})
 endif()

@@ -15,6 +15,8 @@ cudaError_t LaunchKeySpans(const DecodeArgs& args, const Queue& queue);
 cudaError_t LaunchDecodePieces(const DecodeArgs& args, const Queue& queue);
 cudaError_t LaunchQueryGrad(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchKeyValueGrad(const AttentionArgs& args, const Queue& queue);
+cudaError_t LaunchQueryGradInPairs(const AttentionArgs& args, const Queue& queue);
+cudaError_t LaunchKeyValueGradInPairs(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchBiasGrad(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchIdBounds(const AttentionArgs& args, const Queue& queue);
 

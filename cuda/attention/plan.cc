@@ -74,6 +74,10 @@ bool SuitsOnePass(const AttentionArgs& args) {
          WindowSize(args) >= kLeastOnePassWindow;
 }
 
+bool SuitsPairs(const AttentionArgs& args) {
+  return IsWide(args) && args.head_size() > 128 && !args.full_precision;
+}
+
 using Launcher = decltype(&LaunchForward);
 
 cudaError_t LaunchTwoPasses(Launcher query_grad, Launcher key_value_grad, AttentionArgs args,
@@ -118,7 +122,8 @@ AttentionWorkspace PlanAttentionWorkspace(const AttentionArgs& args, const Devic
   if (!RunsOnHopper(args, device)) {
     const bool is_backward = args.out_grad.data, is_one_pass = IsWide(args) && SuitsOnePass(args);
     return {.splits = is_backward ? 1 : CountSplits(args),
-            .has_id_bounds = args.query_ids && (is_backward ? is_one_pass : IsWide(args)),
+            .has_id_bounds =
+                args.query_ids && (is_backward ? is_one_pass || SuitsPairs(args) : IsWide(args)),
             .has_tile_sums = is_one_pass};
   }
   return {.splits = 1,
@@ -197,6 +202,11 @@ cudaError_t LaunchAttentionBackward(const AttentionArgs& args, const Queue& queu
     }
   }
   if (args.tile_sums) return LaunchOnePass(LaunchOnePassBackward, args, queue);
+  if (SuitsPairs(args)) {
+    return LaunchInTurn({LaunchSummaries, LaunchQueryGradInPairs,
+                         HasKeyOrValueGrad(args) ? LaunchKeyValueGradInPairs : nullptr},
+                        args, queue);
+  }
   const cudaError_t error = LaunchTwoPasses(LaunchQueryGrad, LaunchKeyValueGrad, args, queue);
   return error || !args.bias_grad ? error : LaunchBiasGrad(args, queue);
 }

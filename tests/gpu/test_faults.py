@@ -113,6 +113,9 @@ CASES = {
     "attention-one-pass-documents": attention(
         64, "VisitSpans", 1100, 1100, window=(None, 0), segment_ids=np.arange(1100) // 300 - 1
     ),
+    "attention-wide-256": attention(
+        256, "Pipeline", 600, 600, window=(None, 0), segment_ids=np.arange(600) // 250 - 1
+    ),
     "attention-one-pass-mask": (
         bind(
             jax_ops.dot_product_attention,

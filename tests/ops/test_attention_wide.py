@@ -1,9 +1,12 @@
 """The portable kernels for wide windows."""
 
+import jax
 import numpy as np
 import pytest
 from attention_oracle import check
-from harness import crossed
+from harness import assert_same_bits, crossed, kernel_results, random
+
+import jax_ops
 
 KEY, QUERY = np.arange(1030)[None], np.arange(90)[None] * 11
 WHOLE = {"window": (None, None), "query_offset": 0}
@@ -36,8 +39,28 @@ def test_a_whole_causal_sequence_in_a_packed_array(planned):
     assert planned >= {"sm80/forward_wide", "sm80/backward_one_pass"}
 
 
-@pytest.mark.parametrize("size", [136, 256])
-def test_the_forward_of_larger_heads(size, planned):
-    ids = QUERY[:, :70] // 300 - 1, KEY[:, :520] // 200 - 1
-    check(70, 520, heads=(1, 1), size=size, segment_ids=ids, **WHOLE)
-    assert "sm80/forward_wide" in planned
+@crossed(
+    {"name": list(CASES), "size, value_size, dtype": [(256, 256, "bfloat16"), (24, 136, "float16")]}
+)
+def test_larger_heads(name, size, value_size, dtype, planned):
+    check(
+        90, 1030, size=size, value_size=value_size, dtype=dtype, **CASES[name] | {"heads": (1, 1)}
+    )
+    assert planned >= {
+        f"sm80/{x}" for x in ("forward_wide", "query_grad_in_pairs", "key_value_grad_in_pairs")
+    }
+
+
+@pytest.mark.parametrize("wanted", [(0,), (2,)], ids=str)
+def test_larger_heads_with_only_some_gradients(wanted):
+    operands = [random(i, (n, 1, 136), "bfloat16") for i, n in enumerate([70, 520, 520])]
+
+    def loss(*qkv):
+        return jax_ops.dot_product_attention(*qkv, implementation="cuda").sum()
+
+    def both(*qkv):
+        every = jax.grad(loss, (0, 1, 2))(*qkv)
+        return jax.grad(loss, wanted)(*qkv), [every[i] for i in wanted]
+
+    for some, of_every in kernel_results(both, *operands):
+        assert_same_bits(some, of_every)

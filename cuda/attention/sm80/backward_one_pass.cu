@@ -6,7 +6,7 @@
 
 #include "attention/kernels.h"
 #include "attention/one_pass_scheduler.cuh"
-#include "attention/sm80/tile_copy.cuh"
+#include "attention/sm80/wide_tiles.cuh"
 #include "attention/softmax_backward.cuh"
 #include "common/launch.cuh"
 
@@ -162,18 +162,6 @@ class Block {
       CopyId<Side::kQueries>(p_, job_.sequence, first + min(row, rows - 1), stage.ids + row);
   }
 
-  // The mask is made where it is needed, to spare registers.
-  __device__ void Hide(Scores (&s)[kGroups], int first, const int32_t* ids) const {
-    const Range whole = band_.Intersection(p_, place().first, 16);
-    if (!p_.key_ids && whole.begin <= first && first + kRows <= whole.end &&
-        place().first + 16 <= p_.keys)
-      return;
-    Mask<Side::kKeys> mask(p_, band_, place(), p_.key_ids,
-                           [&](int key) { return m_.key_ids[key - FirstKey()]; });
-    mask.HideMissing(p_, place());
-    mask.ApplyToTile(s, first, p_.key_ids, [&] { return ids; });
-  }
-
   __device__ void AddStep(int tile, int half) {
     const Stage& stage = m_.stages[half];
     int groups[kGroups];
@@ -185,7 +173,8 @@ class Block {
     const ScoredRows rows{job_.sequence, job_.head, tile * params_.plan.tiles.rows + half * kRows,
                           AnyIsLarge<kRows>(stage.shift)};
     SoftmaxBackward<false, Side::kKeys>(
-        p_, params_.logits, rows, s, grad, [&] { Hide(s, rows.first, stage.ids); },
+        p_, params_.logits, rows, s, grad,
+        [&] { HideAtEdges(p_, band_, place(), m_.key_ids + 16 * warp_, s, rows.first, stage.ids); },
         [&](int g, int j, int i) { return ColumnScalar(stage.shift + 16 * g, j, i); },
         [&](int g, int j, int i) { return ColumnScalar(stage.delta + 16 * g, j, i); });
     const ptx::SharedAddress staged = ptx::ToShared(m_.score_grads[half]) +
@@ -267,7 +256,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 }  // namespace
 
 cudaError_t LaunchOnePassBackward(const AttentionArgs& args, const Queue& queue) {
-  return DispatchWideMma<128>(args, [&]<typename Mma>() {
+  return DispatchWideMma<64, 128>(args, [&]<typename Mma>() {
     static_assert(sizeof(Memory<Mma>) <= kPortableSharedBytes);
     const Params params{Problem(args), Logits(args),
                         KeyBlockPlan(args, queue.device.multiprocessors)};

@@ -6,7 +6,7 @@
 
 #include "attention/id_bounds.cuh"
 #include "attention/kernels.h"
-#include "attention/sm80/tile_copy.cuh"
+#include "attention/sm80/wide_tiles.cuh"
 #include "attention/softmax.cuh"
 #include "common/launch.cuh"
 
@@ -18,7 +18,7 @@ constexpr int kWarps = 4, kThreads = kWarps * kWarpSize;
 struct Params {
   Problem problem;
   Logits logits;
-  Divisor heads, tiles;  // To a sequence.
+  TileOrder order;
 };
 
 template <typename Mma>
@@ -97,14 +97,10 @@ __global__ void __launch_bounds__(kThreads, 2)
   using M = Memory<Mma>;
   M& m = *reinterpret_cast<M*>(DynamicSharedMemory());
   const Problem& p = params.problem;
-  // Heads vary fastest, to read neighbouring bytes. Under a causal mask the last rows have the most
-  // work, so they go first.
-  const auto [rest, head] = params.heads.DivMod(blockIdx.x);
-  const auto [sequence, from_last] = params.tiles.DivMod(rest);
-  const Place tile{sequence, head, 0, (params.tiles.value() - 1 - from_last) * M::kRows};
+  const Place tile = params.order.PlaceOfBlock<Side::kQueries>(M::kRows);
   const Band<Side::kQueries> band(p, tile.sequence);
   if (threadIdx.x < M::kRows)
-    CopyId<Side::kQueries>(p, sequence, tile.first + threadIdx.x, m.query_ids + threadIdx.x);
+    CopyId<Side::kQueries>(p, tile.sequence, tile.first + threadIdx.x, m.query_ids + threadIdx.x);
   CopyTiles<Mma, M::kRows, kThreads, Side::kQueries>(
       p, tile, tile.first, {{p.query, m.query}},
       [&](int row) { return tile.first + row < p.rows(); });
@@ -125,17 +121,8 @@ __global__ void __launch_bounds__(kThreads, 2)
   copy_keys(keys.begin), copy_ids(keys.begin);
 
   const int local = Uniform(WarpIndex()) * 16 * M::kOwnGroups;
-  const Range whole =
-      p.query_ids ? Range{} : band.Intersection(p, tile.first + local, 16 * M::kOwnGroups);
   const auto place_of = [&](int i) {
     return Place{tile.sequence, tile.head, 0, ptx::Opaque(tile.first + local) + 16 * i};
-  };
-  // Masks are made where they are needed, to spare registers.
-  const auto hide = [&](Scores(&s)[M::kGroups], int i, int first) {
-    if (whole.begin <= first && first + M::kKeys <= whole.end) return;
-    const Mask<Side::kQueries> mask(p, band, place_of(i), p.query_ids,
-                                    [&](int row) { return m.query_ids[row - tile.first]; });
-    mask.ApplyToTile(s, first, p.query_ids, [&] { return m.key_ids; });
   };
   RowGroup<Mma> rows[M::kOwnGroups];
   for (int first = keys.begin; first < keys.end; first += M::kKeys) {
@@ -150,7 +137,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 #pragma unroll
     for (int i = 0; i < M::kOwnGroups; ++i) {
       params.logits.Transform<false>(s[i], tile.sequence);
-      hide(s[i], i, first);
+      HideAtEdges(p, band, place_of(i), m.query_ids + local + 16 * i, s[i], first, m.key_ids);
       float shrink[2];
       if (rows[i].softmax.template Update<false>(s[i], params.logits, shrink))
         rows[i].out.Scale(shrink);
@@ -170,12 +157,11 @@ __global__ void __launch_bounds__(kThreads, 2)
 }  // namespace
 
 cudaError_t LaunchWideForward(const AttentionArgs& args, const Queue& queue) {
-  return DispatchWideMma<kMaxUsualHeadSize>(args, [&]<typename Mma>() {
+  return DispatchWideMma<64, kMaxUsualHeadSize>(args, [&]<typename Mma>() {
     static_assert(sizeof(Memory<Mma>) <= kPortableSharedBytes);
-    const Params params{Problem(args), Logits(args), Divisor(args.kv_heads),
-                        Divisor(CeilDiv(args.rows(), Memory<Mma>::kRows))};
-    const Grid grid{int64_t{args.batch} * args.kv_heads * params.tiles.value(), kThreads,
-                    sizeof(Memory<Mma>)};
+    const Params params{Problem(args), Logits(args),
+                        TileOrder(args, Side::kQueries, Memory<Mma>::kRows)};
+    const Grid grid{params.order.CountBlocks(args), kThreads, sizeof(Memory<Mma>)};
     return Launch("sm80/forward_wide", WideForwardKernel<Mma>, grid, queue, params);
   });
 }
