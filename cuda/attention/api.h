@@ -180,7 +180,6 @@ AttentionWorkspace PlanAttentionWorkspace(const AttentionArgs& args, const Devic
 // Null where the kernels are faster.
 const char* WhyXlaIsFaster(const AttentionArgs& args, const Device& device);
 bool SuitsDecode(const AttentionArgs& args, const Device& device);
-bool SuitsPrefill(const DecodeArgs& args, const Device& device);
 DecodeWorkspace PlanDecodeWorkspace(const DecodeArgs& args, const Device& device);
 cudaError_t LaunchDecode(const DecodeArgs& args, const Queue& queue);
 cudaError_t LaunchPagedAttention(const DecodeArgs& args, const Queue& queue);

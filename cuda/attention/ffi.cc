@@ -258,7 +258,8 @@ Status PagedAttention(Call& call) {
   args.out = Describe(call, args, call.Output("out", "btkgv", args.type), 't', args.group, 'v');
   call.Require(AreAligned(16, args.out.data), "out must be aligned to 16 bytes");
   args.lse = static_cast<float*>(call.OptionalOutput("lse", "bktg", DType::kFloat32));
-  TakeDecodeWorkspace(call, args, call.is_valid() && !SuitsPrefill(args, call.device()));
+  // Also for a long chunk, since a saved program may run on another GPU or with fewer queries.
+  TakeDecodeWorkspace(call, args, call.is_valid());
   return call.Launch(LaunchPagedAttention, args);
 }
 

@@ -38,8 +38,8 @@ bool RunsOnHopper(const AttentionArgs& args, const Device& device) {
   const bool has_form =
       !args.ChangesWeights() || (args.head_size() <= 128 && args.bias.size <= INT_MAX);
   // A few rows, as in decoding, would leave most of a tile empty.
-  const bool is_short_sequence = args.queries == args.keys && !args.IsGeneral();
-  const bool fills_tiles = args.rows() > (is_short_sequence ? 32 : 64);
+  const bool is_self_attention = args.queries == args.keys && !args.IsGeneral();
+  const bool fills_tiles = args.rows() > (is_self_attention ? 32 : 64);
   return kHasHopperKernels && device.is_hopper() && FitsTiles(args) && has_form && fills_tiles;
 }
 
@@ -48,6 +48,13 @@ bool RunsOnHopper(const AttentionArgs& args, const Device& device) {
 bool FillsHopper(const AttentionArgs& args, const Device& device) {
   const int64_t blocks = int64_t{args.batch} * args.kv_heads * CeilDiv(args.rows(), 128);
   return RunsOnHopper(args, device) && 2 * blocks > device.multiprocessors;
+}
+
+bool SuitsPrefill(const DecodeArgs& args, const Device& device) {
+  const PageTable& table = args.table;
+  // Only a causal window hides the keys past a sequence's length.
+  return args.right == 0 && !table.is_float8 && !table.key_scale.data && !table.value_scale.data &&
+         FillsHopper(args, device);
 }
 
 // How many blocks should share each window, so that a few queries still fill the GPU.
@@ -152,13 +159,6 @@ bool SuitsDecode(const AttentionArgs& args, const Device& device) {
   return !FillsHopper(args, device);
 }
 
-bool SuitsPrefill(const DecodeArgs& args, const Device& device) {
-  const PageTable& table = args.table;
-  // Only a causal window hides the keys past a sequence's length.
-  return args.right == 0 && !table.is_float8 && !table.key_scale.data && !table.value_scale.data &&
-         FillsHopper(args, device);
-}
-
 DecodeWorkspace PlanDecodeWorkspace(const DecodeArgs& args, const Device& device) {
   const DecodeTiling tiling(args, device);
   return {tiling.CountTeams(args, device), tiling.piece_words};
@@ -170,8 +170,8 @@ cudaError_t LaunchDecode(const DecodeArgs& args, const Queue& queue) {
 }
 
 cudaError_t LaunchPagedAttention(const DecodeArgs& args, const Queue& queue) {
-  if constexpr (kHasHopperKernels) {
-    if (SuitsPrefill(args, queue.device)) {
+  if (SuitsPrefill(args, queue.device)) {
+    if constexpr (kHasHopperKernels) {
       const cudaError_t error = LaunchHopperPagedForward(args, queue);
       return error ? error : LaunchBadPages(args, queue);
     }

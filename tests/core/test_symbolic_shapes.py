@@ -124,12 +124,18 @@ def test_a_symbolic_batch_and_length(name):
             assert_trees_close(program.call(*larger), steps[1](*larger))
 
 
-def test_the_one_pass_backward_at_a_symbolic_length():
+@pytest.mark.parametrize("has_ids", [False, True])
+def test_the_one_pass_backward_at_a_symbolic_length(has_ids):
     attend = bind(jax_ops.sliding_window_attention, window=(None, 0), implementation="cuda")
-    step = jax.jit(jax.grad(lambda x: attend(x, x, x).sum()))
+
+    def loss(x):
+        ids = jax.numpy.arange(x.shape[0]) // 300 if has_ids else None
+        return attend(x, x, x, segment_ids=ids).sum()
+
+    step = jax.jit(jax.grad(loss))
     spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 1, 16"), "bfloat16")
     program = jax.export.export(step, disabled_checks=CHECKS)(spec)
-    for tokens in (70, 1100) if HAS_GPU else (70,):
+    for tokens in (70, 1100) if HAS_GPU or has_ids else (70,):
         x = random(0, (tokens, 1, 16), "bfloat16")
         np.testing.assert_allclose(
             *(f(x).astype("float32") for f in (program.call, step)), 2**-6, 0.01

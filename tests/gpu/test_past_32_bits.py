@@ -62,11 +62,13 @@ def test_losses(loss):
 
 
 @pytest.mark.parametrize("cache", [jnp.bfloat16, jnp.float8_e4m3fn])
-def test_paged_attention(cache):
+@pytest.mark.parametrize(("queries", "group"), [(1, 1), (64, 16)], ids=["decode", "prefill"])
+def test_paged_attention(cache, queries, group):
     @jax.jit
     def run():
         q, *pages = jax.random.normal(jax.random.key(0), (3, 8, 64, 8, 128), jnp.bfloat16)
-        q, pages, table = q[:2, :1], [x.astype(cache) for x in pages], jnp.arange(8).reshape(2, 4)
+        q = q[:2, :queries].repeat(group, 2)
+        pages, table = [x.astype(cache) for x in pages], jnp.arange(8).reshape(2, 4)
         pools = [jnp.zeros((33000, 64, 8, 128), cache).at[-8:].set(x) for x in pages]
         attend = functools.partial(jax_ops.paged_attention, lengths=250, implementation="cuda")
         far, near = attend(q, *pools, table + 32992), attend(q, *pages, table)

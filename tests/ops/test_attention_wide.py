@@ -4,7 +4,10 @@ import jax
 import numpy as np
 import pytest
 from attention_oracle import check
-from harness import assert_same_bits, crossed, kernel_results, random
+from harness import HAS_GPU, assert_same_bits, crossed, kernel_results, random
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+from meshes import collectives, cpu_mesh
 
 import jax_ops
 
@@ -64,3 +67,21 @@ def test_larger_heads_with_only_some_gradients(wanted):
 
     for some, of_every in kernel_results(both, *operands):
         assert_same_bits(some, of_every)
+
+
+@pytest.mark.skipif(HAS_GPU, reason="needs several devices, which the emulator has")
+def test_devices_that_divide_the_heads_each_list_their_visits(planned):
+    operands = [random(i, (1, n, 2, 8), "bfloat16") for i, n in enumerate([90, 1030, 1030])]
+
+    def loss(*qkv):
+        return jax_ops.sliding_window_attention(
+            *qkv, segment_ids=CASES["documents"]["segment_ids"], **WHOLE, implementation="cuda"
+        ).sum()
+
+    step = jax.jit(jax.grad(loss, (0, 1, 2)))
+    placed = jax.device_put(
+        operands, NamedSharding(cpu_mesh(AxisType.Auto, x=2), P(None, None, "x"))
+    )
+    compiled = step.lower(*placed).compile()
+    assert "sm80/visits" in planned and not collectives(compiled.as_text())
+    assert_same_bits(compiled(*placed), step(*operands))
