@@ -13,6 +13,12 @@
 namespace jax_ops {
 namespace {
 
+DType ReadFloatType(Call& call, std::string_view name) {
+  const DType type = call.FloatTypeOf(name);
+  call.Require(type != DType::kFloat64, "the attention kernels do not take float64");
+  return type;
+}
+
 void CheckHeadSize(Call& call, const AttentionArgs& args, std::string_view name, char width) {
   const int most = kMaxHeadBytes / SizeOf(args.type);
   if (call.extent(width) <= most) return;
@@ -47,10 +53,9 @@ PairArray ReadPairs(Call& call, const AttentionArgs& args, std::string name, std
   const bool has_heads = call.HasInput("head_" + name);
   if (has_heads) name = "head_" + name, axes = "kg" + axes;
   if (!call.HasInput(name)) return {};
-  const DType type = is_mask ? DType::kBool : call.FloatTypeOf(name);
+  const DType type = is_mask ? DType::kBool : ReadFloatType(call, name);
   const Shared whole = call.SharedInput(name, axes, type);
   const int64_t rows = call.extent(tokens), columns = call.extent(keys);
-  call.Require(type != DType::kFloat64, "the attention kernels do not take float64");
   call.Require((rows == 1 || rows == args.queries) && (columns == 1 || columns == args.keys),
                name + " must broadcast to the queries and the keys");
   return {whole,
@@ -83,8 +88,7 @@ void ReadGeneralOptions(Call& call, AttentionArgs& args) {
 AttentionArgs ReadProblem(Call& call) {
   AttentionArgs args{};
   const bool packed = call.HasInput("qkv");
-  args.type = call.FloatTypeOf(packed ? "qkv" : "query");
-  call.Require(args.type != DType::kFloat64, "the attention kernels do not take float64");
+  args.type = ReadFloatType(call, packed ? "qkv" : "query");
   if (packed) {
     const void* qkv = call.Input("qkv", "txkh", args.type);
     CheckHeadSize(call, args, "qkv", 'h');
@@ -226,9 +230,8 @@ Status AttentionForward(Call& call) {
 Status PagedAttention(Call& call) {
   DecodeArgs args{};
   PageTable& table = args.table;
-  args.type = call.FloatTypeOf("query");
+  args.type = ReadFloatType(call, "query");
   table.is_float8 = call.TypeOf("key_pages") == DType::kFloat8;
-  call.Require(args.type != DType::kFloat64, "the attention kernels do not take float64");
   call.Require(table.is_float8 ? SizeOf(args.type) == 2 : call.TypeOf("key_pages") == args.type,
                "the pages must have the type of query, or be float8 beside a 16-bit one");
   const void* const query = call.Input("query", "btkgh", args.type);

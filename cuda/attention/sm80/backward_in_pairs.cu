@@ -5,7 +5,6 @@
 // one that gives their weights' gradients. They swap those through shared memory. Then one takes dK
 // and the other dV, or each half of dQ.
 
-#include "attention/id_bounds.cuh"
 #include "attention/kernels.h"
 #include "attention/sm80/wide_tiles.cuh"
 #include "attention/softmax_backward.cuh"
@@ -17,11 +16,8 @@ namespace {
 constexpr int kPairs = 4, kWarps = 2 * kPairs, kThreads = kWarps * kWarpSize;
 constexpr int kOwnRows = 16 * kPairs, kGroups = 2, kRows = 16 * kGroups;
 
-struct Params {
-  Problem problem;
-  Logits logits;
-  TileOrder order;
-};
+template <Side kOwn>
+using Params = TileParams<kOwn, kOwnRows>;
 
 template <typename Mma>
 struct Memory {
@@ -38,20 +34,18 @@ struct Memory {
 template <typename Mma, Side kOwn>
 class Block {
  public:
-  __device__ Block(const Params& params, Memory<Mma>& memory)
+  __device__ Block(const Params<kOwn>& params, Memory<Mma>& memory)
       : params_(params),
         p_(params.problem),
         m_(memory),
-        tile_(params.order.PlaceOfBlock<kOwn>(kOwnRows)),
+        tile_(params.PlaceOfBlock()),
         role_(Uniform(WarpIndex() / kPairs)),
         pair_(Uniform(WarpIndex() % kPairs)),
         band_(p_, tile_.sequence) {}
 
   __device__ void Run() {
-    Range met = band_.Union(p_, tile_.first, kOwnRows);
-    if (p_.id_bounds)
-      met = TrimToDocuments<kOwn>(p_, tile_.sequence, {tile_.first, tile_.first + kOwnRows}, met);
-    met = {Uniform(met.begin), Uniform(kOwnsRows && !p_.query_grad.data ? 0 : met.end)};
+    Range met = params_.FindStream(band_, tile_);
+    if (kOwnsRows && !p_.query_grad.data) met.end = 0;
     LoadOwnRows();
     sums_.Clear();
     CopyStage({met.begin, met.end}, 0);
@@ -199,7 +193,7 @@ class Block {
     sums_.Add(s[0], m_.rows[stage][array] + g * Mma::kGroupBytes + FirstColumn() * sizeof(T));
   }
 
-  const Params& params_;
+  const Params<kOwn>& params_;
   const Problem& p_;
   Memory<Mma>& m_;
   const Place tile_;
@@ -210,7 +204,8 @@ class Block {
 };
 
 template <typename Mma, Side kOwn>
-__global__ void __launch_bounds__(kThreads, 1) PairsKernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kThreads, 1)
+    PairsKernel(const __grid_constant__ Params<kOwn> params) {
   Block<Mma, kOwn>(params, *reinterpret_cast<Memory<Mma>*>(DynamicSharedMemory())).Run();
 }
 
@@ -218,8 +213,8 @@ template <Side kOwn>
 cudaError_t LaunchPairs(const char* name, const AttentionArgs& args, const Queue& queue) {
   return DispatchWideMma<256, 256>(args, [&]<typename Mma>() {
     static_assert(sizeof(Memory<Mma>) <= kPortableSharedBytes);
-    const Params params{Problem(args), Logits(args), TileOrder(args, kOwn, kOwnRows)};
-    const Grid grid{params.order.CountBlocks(args), kThreads, sizeof(Memory<Mma>)};
+    const Params<kOwn> params(args);
+    const Grid grid{params.CountBlocks(), kThreads, sizeof(Memory<Mma>)};
     return Launch(name, PairsKernel<Mma, kOwn>, grid, queue, params);
   });
 }

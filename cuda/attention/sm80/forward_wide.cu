@@ -4,22 +4,14 @@
 // products. There is room for one tile of keys and one of values: each is loaded while the other is
 // multiplied.
 
-#include "attention/id_bounds.cuh"
 #include "attention/kernels.h"
 #include "attention/sm80/wide_tiles.cuh"
-#include "attention/softmax.cuh"
 #include "common/launch.cuh"
 
 namespace jax_ops::attention {
 namespace {
 
 constexpr int kWarps = 4, kThreads = kWarps * kWarpSize;
-
-struct Params {
-  Problem problem;
-  Logits logits;
-  TileOrder order;
-};
 
 template <typename Mma>
 struct Memory {
@@ -30,6 +22,9 @@ struct Memory {
   int32_t query_ids[kRows], key_ids[kKeys];
 };
 
+template <typename Mma>
+using Params = TileParams<Side::kQueries, Memory<Mma>::kRows>;
+
 // 16 rows of a warp's.
 template <typename Mma>
 struct RowGroup {
@@ -38,7 +33,7 @@ struct RowGroup {
 
   __device__ RowGroup() { softmax.Reset(), out.Clear(); }
 
-  __device__ void Store(const Params& params, const Place& place) const {
+  __device__ void Store(const Params<Mma>& params, const Place& place) const {
     const Problem& p = params.problem;
     OnlineSoftmax::Row rows[2];
     softmax.Finish(rows, p.sinks,
@@ -93,32 +88,26 @@ __device__ void AddValues(RowGroup<Mma> (&rows)[kOwnGroups],
 
 template <typename Mma>
 __global__ void __launch_bounds__(kThreads, 2)
-    WideForwardKernel(const __grid_constant__ Params params) {
+    WideForwardKernel(const __grid_constant__ Params<Mma> params) {
   using M = Memory<Mma>;
   M& m = *reinterpret_cast<M*>(DynamicSharedMemory());
   const Problem& p = params.problem;
-  const Place tile = params.order.PlaceOfBlock<Side::kQueries>(M::kRows);
+  const Place tile = params.PlaceOfBlock();
   const Band<Side::kQueries> band(p, tile.sequence);
   if (threadIdx.x < M::kRows)
     CopyId<Side::kQueries>(p, tile.sequence, tile.first + threadIdx.x, m.query_ids + threadIdx.x);
   CopyTiles<Mma, M::kRows, kThreads, Side::kQueries>(
       p, tile, tile.first, {{p.query, m.query}},
       [&](int row) { return tile.first + row < p.rows(); });
-  Range keys = band.Union(p, tile.first, M::kRows);
-  if (p.id_bounds)
-    keys = TrimToDocuments<Side::kQueries>(p, tile.sequence, {tile.first, tile.first + M::kRows},
-                                           keys);
-  keys = {Uniform(keys.begin), Uniform(keys.end)};
+  const Range keys = params.FindStream(band, tile);
   // Unused keys reach only scores, and the mask replaces those.
   const auto copy_keys = [&](int first) {
     CopyTiles<Mma, M::kKeys, kThreads, Side::kKeys>(
         p, tile, first, {{p.key, m.key}}, [&](int key) { return key < keys.end - first; });
-  };
-  const auto copy_ids = [&](int first) {
     if (threadIdx.x < M::kKeys)
       CopyId<Side::kKeys>(p, tile.sequence, first + threadIdx.x, m.key_ids + threadIdx.x);
   };
-  copy_keys(keys.begin), copy_ids(keys.begin);
+  copy_keys(keys.begin);
 
   const int local = Uniform(WarpIndex()) * 16 * M::kOwnGroups;
   const auto place_of = [&](int i) {
@@ -136,7 +125,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     MultiplyScores<Mma>(s, m.query + local * Mma::kRowBytes, m.key);
 #pragma unroll
     for (int i = 0; i < M::kOwnGroups; ++i) {
-      params.logits.Transform<false>(s[i], tile.sequence);
+      params.logits.template Transform<false>(s[i], tile.sequence);
       HideAtEdges(p, band, place_of(i), m.query_ids + local + 16 * i, s[i], first, m.key_ids);
       float shrink[2];
       if (rows[i].softmax.template Update<false>(s[i], params.logits, shrink))
@@ -146,7 +135,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     }
     ptx::CommitCopies(), ptx::WaitForCopies();
     __syncthreads();  // The values have landed, and the keys have been read.
-    if (first + M::kKeys < keys.end) copy_keys(first + M::kKeys), copy_ids(first + M::kKeys);
+    if (first + M::kKeys < keys.end) copy_keys(first + M::kKeys);
     AddValues(rows, weights, m.value);
   }
   ptx::CommitCopies(), ptx::WaitForCopies();  // With no keys, the first are still in flight.
@@ -159,9 +148,8 @@ __global__ void __launch_bounds__(kThreads, 2)
 cudaError_t LaunchWideForward(const AttentionArgs& args, const Queue& queue) {
   return DispatchWideMma<64, kMaxUsualHeadSize>(args, [&]<typename Mma>() {
     static_assert(sizeof(Memory<Mma>) <= kPortableSharedBytes);
-    const Params params{Problem(args), Logits(args),
-                        TileOrder(args, Side::kQueries, Memory<Mma>::kRows)};
-    const Grid grid{params.order.CountBlocks(args), kThreads, sizeof(Memory<Mma>)};
+    const Params<Mma> params(args);
+    const Grid grid{params.CountBlocks(), kThreads, sizeof(Memory<Mma>)};
     return Launch("sm80/forward_wide", WideForwardKernel<Mma>, grid, queue, params);
   });
 }

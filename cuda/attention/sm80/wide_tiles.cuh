@@ -3,30 +3,41 @@
 #pragma once
 
 #include "attention/head_rows.cuh"
+#include "attention/id_bounds.cuh"
 #include "attention/sm80/warp_mma.cuh"
+#include "attention/softmax.cuh"
 
 namespace jax_ops::attention {
 
 // A block for each own tile. Heads vary fastest, so that blocks which run together read
 // neighbouring bytes. Under a causal mask the last rows and the first keys have the most work, so
 // they go first.
-struct TileOrder {
+template <Side kOwn, int kRows>
+struct TileParams {
+  Problem problem;
+  Logits logits;
   Divisor heads, tiles;  // To a sequence.
 
-  TileOrder(const AttentionArgs& args, Side own, int tile_rows)
-      : heads(args.kv_heads),
-        tiles(CeilDiv(own == Side::kQueries ? args.rows() : args.keys, tile_rows)) {}
+  explicit TileParams(const AttentionArgs& args)
+      : problem(args),
+        logits(args),
+        heads(args.kv_heads),
+        tiles(CeilDiv(problem.Count<kOwn>(), kRows)) {}
 
-  int64_t CountBlocks(const AttentionArgs& args) const {
-    return int64_t{args.batch} * heads.value() * tiles.value();
-  }
+  int64_t CountBlocks() const { return int64_t{problem.batch} * heads.value() * tiles.value(); }
 
-  template <Side kOwn>
-  __device__ Place PlaceOfBlock(int tile_rows) const {
+  __device__ Place PlaceOfBlock() const {
     const auto [rest, head] = heads.DivMod(blockIdx.x);
     const auto [sequence, tile] = tiles.DivMod(rest);
-    return {sequence, head, 0,
-            (kOwn == Side::kQueries ? tiles.value() - 1 - tile : tile) * tile_rows};
+    return {sequence, head, 0, (kOwn == Side::kQueries ? tiles.value() - 1 - tile : tile) * kRows};
+  }
+
+  // The tile's window, less other documents at its ends. A whole warp calls this.
+  __device__ Range FindStream(const Band<kOwn>& band, const Place& tile) const {
+    Range met = band.Union(problem, tile.first, kRows);
+    if (problem.id_bounds)
+      met = TrimToDocuments<kOwn>(problem, tile.sequence, {tile.first, tile.first + kRows}, met);
+    return {Uniform(met.begin), Uniform(met.end)};
   }
 };
 
