@@ -134,6 +134,10 @@ struct AttentionArgs {
   }
   int head_size() const { return std::max(key.row_bytes, value.row_bytes) / SizeOf(type); }
   bool ChangesWeights() const { return bias.whole.data || dropout_rate; }
+  // Causal self-attention with no window.
+  bool IsTriangle() const {
+    return left >= keys - 1 && right == 0 && queries == keys && !query_offset.data;
+  }
   bool IsGeneral() const {
     return key_ranges || ChangesWeights() || head_size() > kMaxUsualHeadSize;
   }

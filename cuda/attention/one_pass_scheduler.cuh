@@ -11,6 +11,8 @@
 namespace jax_ops::attention {
 
 struct KeyBlockPlan {
+  static constexpr int64_t kCachedBytes = 36 << 20;
+
   RowTiles tiles;
   VisitTable table;
   int period;         // The most tiles that a block's window meets.
@@ -26,11 +28,11 @@ struct KeyBlockPlan {
     // together.
     const bool has_window = args.left + args.right < args.keys - 1;
     const bool is_staggered = kSummedBlockKeys * args.group >= 6 * tiles.rows;
-    const bool is_triangle = !has_window && args.right == 0 && args.queries == args.keys &&
-                             !args.query_offset.data && !args.visits;
-    wave = is_staggered && is_triangle ? multiprocessors : INT_MAX;
-    // With more heads, fewer blocks queue at each tile, but L2 must hold more tiles.
-    section_heads = has_window || (is_staggered && args.visits) ? 16 : 32;
+    wave = is_staggered && args.IsTriangle() && !args.visits ? multiprocessors : INT_MAX;
+    // With more heads, fewer blocks queue at each tile. But L2 must hold their sums, and as many
+    // bytes again of rows, or each block fetches every tile from DRAM.
+    const int64_t head_bytes = int64_t{2} * tiles.count * sizeof(TileSums);
+    section_heads = has_window ? 16 : std::clamp<int64_t>(kCachedBytes / head_bytes, 8, 64);
   }
 
   int64_t CountBlocks(const AttentionArgs& args) const {

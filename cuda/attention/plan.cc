@@ -11,6 +11,9 @@ using namespace attention;
 constexpr int kLeastSkippingWindow = 256;
 // Below this the float32 sums' traffic outweighs the two products saved.
 constexpr int kLeastOnePassWindow = 1024;
+// Hopper's two passes are quicker, so they last longer where a row sees only part of the window:
+// half of a causal sequence, or one of the documents that are packed into it.
+constexpr int kLeastOnePassTriangle = 1536, kLeastOnePassPackedWindow = 16384;
 constexpr int kLeastWideWindow = 512;
 constexpr int kMostDecodeQueries = 16, kLeastDecodeKeys = 128;
 
@@ -81,6 +84,13 @@ bool SuitsOnePass(const AttentionArgs& args) {
          WindowSize(args) >= kLeastOnePassWindow;
 }
 
+bool SuitsHopperOnePass(const AttentionArgs& args) {
+  const bool is_packed = args.query_ids && args.queries == args.keys && !args.IsGeneral();
+  return SuitsOnePass(args) &&
+         (is_packed ? WindowSize(args) >= kLeastOnePassPackedWindow
+                    : !args.IsTriangle() || args.keys >= kLeastOnePassTriangle);
+}
+
 bool SuitsPairs(const AttentionArgs& args) {
   return IsWide(args) && args.head_size() > 128 && !args.full_precision;
 }
@@ -135,7 +145,7 @@ AttentionWorkspace PlanAttentionWorkspace(const AttentionArgs& args, const Devic
   }
   return {.splits = 1,
           .has_id_bounds = args.query_ids && args.left + args.right >= kLeastSkippingWindow,
-          .has_tile_sums = SuitsOnePass(args),
+          .has_tile_sums = SuitsHopperOnePass(args),
           .has_mask_tiles = args.mask.whole.data != nullptr,
           // The two blocks that share a larger head would draw different ones.
           .draws_runs = args.head_size() <= kMaxUsualHeadSize};

@@ -311,6 +311,17 @@ def test_only_a_wide_window_reserves_the_one_pass_backwards_sums(cuda, gpu, port
     assert ("portable = 1" in text) == (portable == "1")
 
 
+@pytest.mark.parametrize(
+    ("tokens", "is_packed", "is_one_pass"),
+    [(1535, False, False), (1536, False, True), (16383, True, False), (16384, True, True)],
+)
+def test_rows_that_see_part_of_the_window_need_a_wider_one(cuda, tokens, is_packed, is_one_pass):
+    ids = np.arange(tokens) // 1000 if is_packed else None
+    attend = bind(jax_ops.sliding_window_attention, window=(None, 0), segment_ids=ids)
+    text = lower(cuda, train(attend), *[shaped(tokens, 2, 64)] * 3, gpu="H100")[0]
+    assert ("tile_records" in text) == is_one_pass
+
+
 def test_a_saved_program_reserves_them_at_a_symbolic_length(cuda):
     attend = bind(jax_ops.sliding_window_attention, window=(None, 0))
     spec = shaped(*jax.export.symbolic_shape("n, 1, 16"))

@@ -129,11 +129,13 @@ def test_the_one_pass_backward_at_a_symbolic_length(has_ids):
     attend = bind(jax_ops.sliding_window_attention, window=(None, 0), implementation="cuda")
 
     def loss(x):
-        ids = jax.numpy.arange(x.shape[0]) // 300 if has_ids else None
-        return attend(x, x, x, segment_ids=ids).sum()
+        if not has_ids:
+            return attend(x, x, x).sum()
+        ids = jax.numpy.arange(x.shape[0]) // 300
+        return attend(x[:70], x, x, segment_ids=(ids[-70:], ids), query_offset=1030).sum()
 
     step = jax.jit(jax.grad(loss))
-    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 1, 16"), "bfloat16")
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n + 69, 1, 16"), "bfloat16")
     program = jax.export.export(step, disabled_checks=CHECKS)(spec)
     for tokens in (70, 1100) if HAS_GPU or has_ids else (70,):
         x = random(0, (tokens, 1, 16), "bfloat16")

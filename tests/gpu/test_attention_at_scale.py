@@ -114,7 +114,7 @@ def test_one_pass_backward_where_every_score_is_very_negative():
 
 
 def test_one_pass_backward_without_the_values_gradient():
-    operands = [random(seed, (1, 1200, 2, 128), "bfloat16") for seed in range(3)]
+    operands = [random(seed, (1, 1600, 2, 128), "bfloat16") for seed in range(3)]
 
     def loss(*qkv):
         return jax_ops.sliding_window_attention(*qkv, window=(None, 0), implementation="cuda").sum()

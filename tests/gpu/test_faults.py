@@ -111,7 +111,13 @@ CASES = {
         128, "OnePass", 200, 1100, window=(None, 0), query_offset=850
     ),
     "attention-one-pass-documents": attention(
-        64, "VisitSpans", 1100, 1100, window=(None, 0), segment_ids=np.arange(1100) // 300 - 1
+        64,
+        "VisitSpans",
+        1000,
+        1100,
+        window=(None, 0),
+        query_offset=100,
+        segment_ids=(np.arange(100, 1100) // 300 - 1, np.arange(1100) // 300 - 1),
     ),
     "attention-wide-256": attention(
         256, "Pipeline", 600, 600, window=(None, 0), segment_ids=np.arange(600) // 250 - 1

@@ -49,7 +49,7 @@ def test_whole_short_sequences(tokens, heads, size, window, planned):
 
 
 def test_one_pass_in_both_directions(planned):
-    check(1030, heads=(6, 1), size=8, window=(None, 0))
+    check(1540, heads=(6, 1), size=8, window=(None, 0))
     assert "sm90/backward_one_pass" in planned
 
 
