@@ -24,7 +24,7 @@ struct Params {
 template <typename Mma>
 struct Memory {
   static constexpr int kRows = TileSums::kSquare / Mma::kWidth;  // To a step.
-  static constexpr int kScoreRowBytes = 2 * kRows + 16;  // A key's, padded as Mma's rows are.
+  using ScoreRows = PaddedRows<2 * kRows>;  // One for each key.
 
   struct Stage {
     char query[kRows * Mma::kRowBytes], out_grad[kRows * Mma::kRowBytes];
@@ -34,7 +34,7 @@ struct Memory {
 
   char key[kSummedBlockKeys * Mma::kRowBytes];
   Stage stages[2];  // Each of these is by the step's parity.
-  char score_grads[2][kSummedBlockKeys * kScoreRowBytes];
+  char score_grads[2][kSummedBlockKeys * ScoreRows::kPitch];
   int32_t key_ids[kSummedBlockKeys];
   KeyBlock job;  // Here, to spare registers.
 
@@ -108,7 +108,8 @@ class Block {
   using Sums = typename Mma::template Sums<Mma::kWidth>;
   using Stage = typename Memory<Mma>::Stage;
   static constexpr int kRows = Memory<Mma>::kRows, kGroups = kRows / 16;
-  static constexpr int kScoreRowBytes = Memory<Mma>::kScoreRowBytes;
+  using ScoreRows = typename Memory<Mma>::ScoreRows;
+  static constexpr int kScoreRowBytes = ScoreRows::kPitch;
 
   __device__ TileSums& SumsOf(int tile) const {
     return params_.plan.tiles.Of(p_, job_.sequence, job_.head)[tile];
@@ -205,7 +206,7 @@ class Block {
       if (visit.turn > 0) earlier[i] = earlier[i].Load(piece(i));
     }
     const ptx::SharedAddress scores =
-        Mma::template LaneOfColumns<kScoreRowBytes>(m_.score_grads[half]) + 2 * row;
+        Mma::template LaneOfColumns<ScoreRows>(m_.score_grads[half]) + 2 * row;
     const ptx::SharedAddress keys = Mma::LaneOfRows(m_.key) + 2 * column;
     float sums[4][4] = {};
 #pragma unroll

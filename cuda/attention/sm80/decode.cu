@@ -39,7 +39,7 @@ class DecodePass {
     constexpr StageLayout kLayout(Mma::kDataBytes);
     int slots[kGroups];
 #pragma unroll
-    for (int g = 0; g < kGroups; ++g) slots[g] = 16 * g * kLayout.row_bytes;
+    for (int g = 0; g < kGroups; ++g) slots[g] = 16 * g * Mma::Streamed::kPitch;
     Scores s[kGroups];
     Mma::template RowProducts<kOwn>(s, query_, stage, slots);
     ForEachSum<kGroups>([&](int g, int j, int i) { s[g][j][i] *= key_scale_; });
@@ -134,7 +134,7 @@ __global__ void __launch_bounds__(kWarpSize* kMostDecodeWarps, 1)
     DecodeKernel(const __grid_constant__ DecodeParams params) {
   using Pass = DecodePass<Mma>;
   constexpr StageLayout kLayout(Mma::kDataBytes);
-  static_assert(kLayout.row_bytes == Mma::kRowBytes);
+  static_assert(kLayout.values == kLayout.keys * Mma::Streamed::kPitch);
   char* const ring = DynamicSharedMemory();
   char* const own = ring + kRingStages * kLayout.bytes + WarpIndex() * 16 * Pass::kQueryRowBytes;
   // Heads vary fastest: blocks that run together then read neighbouring bytes.
@@ -219,10 +219,10 @@ cudaError_t LaunchDecodePieces(const DecodeArgs& args, const Queue& queue) {
         return cudaErrorInvalidValue;
       } else if constexpr (sizeof(T) == 4) {
         // Always exact: the products have time to spare.
-        return LaunchTyped<WarpMma<T, kWidth, true, true>>(params, queue);
+        return LaunchTyped<WarpMma<T, kWidth, true, true, SwizzledRows>>(params, queue);
       } else {
         return args.table.is_float8 ? LaunchTyped<Float8Mma<T, kWidth>>(params, queue)
-                                    : LaunchTyped<WarpMma<T, kWidth, false>>(params, queue);
+                                    : LaunchTyped<WarpMma<T, kWidth, false, false, SwizzledRows>>(params, queue);
       }
     };
     const int width = params.tiling.width;

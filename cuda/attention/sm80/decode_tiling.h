@@ -10,18 +10,17 @@ inline constexpr int kRingStages = 3;
 // A team takes at least so many stages, or it would write about as much as it reads.
 inline constexpr int kLeastTeamStages = 2;
 
-// A stage of the ring: some keys, their values, and their ids.
+// A stage of the ring: some keys, their values, and their ids. The rows are SwizzledRows, for
+// whose sake a stage is a multiple of 128 bytes.
 struct StageLayout {
   int keys;
-  int row_bytes;  // Padded as in WarpMma.
   int values, ids, bytes;
 
   constexpr explicit StageLayout(int data_bytes)
       : keys(data_bytes < 512 ? 32 : 16),
-        row_bytes(data_bytes + 16),
-        values(keys * row_bytes),
+        values(keys * data_bytes),
         ids(2 * values),
-        bytes(ids + 4 * keys) {}
+        bytes(ids + 128) {}
 };
 
 // Where a team that starts a tile leaves word of the teams that finish it.

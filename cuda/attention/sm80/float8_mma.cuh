@@ -14,7 +14,8 @@ struct Float8Mma {
   using Wide = WarpMma<T, kWidth_, false>;
   static constexpr int kWidth = kWidth_;
   static constexpr bool kExact = false;
-  static constexpr int kDataBytes = kWidth, kRowBytes = kDataBytes + 16;
+  static constexpr int kDataBytes = kWidth;
+  using Streamed = SwizzledRows<kDataBytes>;
 
   template <int kLow, int kHigh>
   __device__ static uint32_t Widen(uint32_t word) {
@@ -51,7 +52,7 @@ struct Float8Mma {
       own.Get(2 * step, a[0]), own.Get(2 * step + 1, a[1]);
 #pragma unroll
       for (int g = 0; g < kGroups; ++g) {
-        ptx::LoadMatrices(b, LaneRow(ring + slots[g]) + 32 * step);
+        ptx::LoadMatrices(b, LaneRow(ring + slots[g], 32 * step));
 #pragma unroll
         for (int i = 0; i < 4; ++i)
           ptx::Mma<T>(s[g][i % 2], a[i / 2], Widen<0, 1>(b[i]), Widen<2, 3>(b[i]));
@@ -67,7 +68,7 @@ struct Float8Mma {
       PackSums<T>(weights, a);
 #pragma unroll
       for (int n = 0; n < kColumns / 32; ++n) {
-        ptx::LoadMatricesTransposed(b, LaneRow(group) + 32 * n);
+        ptx::LoadMatricesTransposed(b, LaneRow(group, 32 * n));
 #pragma unroll
         for (int i = 0; i < 4; i += 2) {
           ptx::Mma<T>(this->tiles[4 * n + i], a, Widen<0, 2>(b[i]), Widen<0, 2>(b[i + 1]));
@@ -90,8 +91,8 @@ struct Float8Mma {
 
  private:
   // Matrices 0 and 1 are the two halves of the 16 keys, and 2 and 3 their next 16 columns.
-  __device__ static ptx::SharedAddress LaneRow(const char* group) {
-    return ptx::ToShared(group) + LaneIndex() % 16 * kRowBytes + LaneIndex() / 16 * 16;
+  __device__ static ptx::SharedAddress LaneRow(const char* group, int byte) {
+    return Streamed::Along(Wide::template LaneOfRows<Streamed>(group), byte);
   }
 };
 

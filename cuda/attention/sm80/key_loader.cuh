@@ -105,7 +105,7 @@ class KeyLoader {
       for (int i = 0; i < kAtOnce; ++i) {
         const uint64_t place = static_cast<unsigned>(max(tokens[i], 0));
         const ptx::SharedAddress to =
-            ptx::ToShared(stage) + (row + i * kRows) * kLayout.row_bytes + LaneByte();
+            ptx::ToShared(stage) + Mma::Streamed::Offset(row + i * kRows, LaneByte());
         copy(to, keys_ + place * key_stride, has_key & (tokens[i] >= 0), tokens[i] == kBadToken);
         copy(to + kLayout.values, values_ + place * value_stride, has_value & (tokens[i] >= 0),
              false);

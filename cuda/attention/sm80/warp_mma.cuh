@@ -2,6 +2,7 @@
 #pragma once
 
 #include "arch/sm80/ptx.cuh"
+#include "attention/sm80/shared_rows.cuh"
 #include "attention/window.cuh"
 #include "common/dispatch.cuh"
 #include "common/vector.cuh"
@@ -9,18 +10,21 @@
 namespace jax_ops::attention {
 
 // Heads are padded with zeros to kWidth. With kExact, float32 products keep float32's accuracy.
-// kLean reads more from shared memory, to leave a pass more registers.
-template <typename Element, int kWidth_, bool kExact_, bool kLean = false>
+// kLean reads more from shared memory, to leave a pass more registers. The warp's own rows are
+// padded, and `Layout` is that of the streamed ones.
+template <typename Element, int kWidth_, bool kExact_, bool kLean = false,
+          template <int> class Layout = PaddedRows>
 struct WarpMma {
   using T = Element;
   template <bool kIsLean>
-  using LeanIf = WarpMma<T, kWidth_, kExact_, kIsLean>;
+  using LeanIf = WarpMma<T, kWidth_, kExact_, kIsLean, Layout>;
   static constexpr int kWidth = kWidth_;
   static constexpr bool kExact = kExact_;
   static constexpr bool kIsFloat = sizeof(T) == 4;
   static constexpr int kDataBytes = kWidth * sizeof(T);
-  // 16 bytes of padding put the same column of 8 rows in different banks.
-  static constexpr int kRowBytes = kDataBytes + 16;
+  using Own = PaddedRows<kDataBytes>;
+  using Streamed = Layout<kDataBytes>;
+  static constexpr int kRowBytes = Own::kPitch;
   static constexpr int kGroupBytes = 16 * kRowBytes;
   static constexpr int kSteps = kDataBytes / 32;
   // Whether the warp's own rows fit in registers.
@@ -67,20 +71,21 @@ struct WarpMma {
 
   // The lane's address for a LoadMatrices on the first 16 by 16 of a group. The first is for a left
   // operand, and the second for a right one. A transposing load takes the other.
+  template <typename Rows = Streamed>
   __device__ static ptx::SharedAddress LaneOfRows(const char* group) {
-    return ptx::ToShared(group) + LaneIndex() % 16 * kRowBytes + LaneIndex() / 16 * 16;
+    return ptx::ToShared(group) + Rows::Offset(LaneIndex() % 16, LaneIndex() / 16 * 16);
   }
-  template <int kPitch = kRowBytes>
+  template <typename Rows = Streamed>
   __device__ static ptx::SharedAddress LaneOfColumns(const char* group) {
     const int lane = LaneIndex();
-    return ptx::ToShared(group) + (lane % 8 + lane / 16 * 8) * kPitch + lane / 8 % 2 * 16;
+    return ptx::ToShared(group) + Rows::Offset(lane % 8 + lane / 16 * 8, lane / 8 % 2 * 16);
   }
 
   // The left operand of RowProducts.
   class OwnRows {
    public:
     __device__ void Load(const char* group) {
-      address_ = LaneOfRows(group);
+      address_ = LaneOfRows<Own>(group);
       if constexpr (kResident) {
 #pragma unroll
         for (int step = 0; step < kSteps; ++step) Read(step, fragments_[step]);
@@ -122,7 +127,7 @@ struct WarpMma {
       own.Get(step, a);
 #pragma unroll
       for (int g = 0; g < kGroups; ++g) {
-        ptx::LoadMatrices(b, row + slots[g] + step * 32);
+        ptx::LoadMatrices(b, Streamed::Along(row + slots[g], step * 32));
         MultiplyPair<kOwn == Side::kKeys>(s[g][0], s[g][1], a, b);
       }
     }
@@ -155,11 +160,13 @@ struct WarpMma {
           uint32_t a[4] = {BitCast<uint32_t>(w[0]), BitCast<uint32_t>(w[2]),
                            BitCast<uint32_t>(w[1]), BitCast<uint32_t>(w[3])};
           RoundIfTf32(a);
-          const char* row = group + (8 * j + lane % 4 * 2) * kRowBytes + lane / 4 * 16;
+          const auto row = [&](int i) {
+            return group + Streamed::Offset(8 * j + lane % 4 * 2 + i, lane / 4 * 16);
+          };
 #pragma unroll
           for (int n = 0; n < kColumns / 32; ++n) {
-            const auto even = Vector<uint32_t>::Load(row + n * 128);
-            const auto odd = Vector<uint32_t>::Load(row + n * 128 + kRowBytes);
+            const auto even = Vector<uint32_t>::Load(row(0) + n * 128);
+            const auto odd = Vector<uint32_t>::Load(row(1) + n * 128);
 #pragma unroll
             for (int i = 0; i < 4; ++i) Multiply(tiles[4 * n + i], a, even.words[i], odd.words[i]);
           }
@@ -171,7 +178,7 @@ struct WarpMma {
 #pragma unroll
         for (int n = 0; n < kColumns / 16; ++n) {
           uint32_t b[4];
-          ptx::LoadMatricesTransposed(b, row + n * 32);
+          ptx::LoadMatricesTransposed(b, Streamed::Along(row, n * 32));
           MultiplyPair(tiles[2 * n], tiles[2 * n + 1], a, b);
         }
       }
