@@ -28,9 +28,9 @@ __global__ void __launch_bounds__(Owner::kTeams == 1 ? MostSmallModels(sizeof(Su
   const int element = exists ? blockIdx.x * Owner::kTeams + Owner::local() : p.batch - 1;
   const int size = p.length, lanes_log2 = kIsBlock ? 0 : p.model_lanes_log2;
   const Owner team(p.layout, static_cast<const T*>(p.logits) + int64_t{element} * size, size);
+  team.Prefetch();
   const int index = team.thread() >> lanes_log2;
   SmallModel<S> model(p, element, index, team.thread() == index << lanes_log2, exists);
-  if (kIsBlock || !p.HasMeans()) team.Prefetch();
   if (p.HasMeans()) team.KeepSigmoids();
   model.Place([&](int value) { return team.Scan(value); });
   team.Sync();  // Every sigmoid is kept.
@@ -61,6 +61,9 @@ cudaError_t LaunchEnsembleTeams(const SmallEnsembleArgs& args, const Queue& queu
     const int threads =
         std::clamp<int>(CeilDiv(args.length, kRun), args.models, MostSmallModels(sizeof(Sum<T>)));
     if (threads <= 8) return LaunchTeams<T, Team<T, 8, false>>(args, 8, queue);
+    // Once warps fill the GPU, fewer lanes repeat less of the work on the models.
+    const bool is_crowded = args.batch >= 2048 && threads <= kWarpSize && args.models <= 16;
+    if (is_crowded) return LaunchTeams<T, Team<T, 16, false>>(args, 16, queue);
     if (threads <= kWarpSize)
       return LaunchTeams<T, Team<T, kWarpSize, false>>(args, kWarpSize, queue);
     return LaunchTeams<T, BlockTeam<T>>(args, RoundUp(threads, kWarpSize), queue);

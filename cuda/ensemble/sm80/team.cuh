@@ -85,7 +85,7 @@ class Team {
                                : sum - __shfl_sync(kAllLanes, sum - value, LaneIndex() - thread());
   }
 
-  // So that only the first of a thread's loads waits for DRAM.
+  // So that DRAM works while the rest of the kernel's code is fetched.
   __device__ void Prefetch() const {
     constexpr int kStep = 64 / sizeof(T);
     if (const int index = thread() * kStep; index < size_) ptx::PrefetchToL2(logits_ + index);
@@ -199,8 +199,8 @@ class Team {
   __device__ __forceinline__ void ForEachRun(auto use) const {
     const int lane = thread() % kLanes;
 #pragma unroll 1
-    for (int first = (thread() - lane) * kRun; !kIsBlock || first < size_;
-         first += kRun * blockDim.x) {
+    for (int first = (thread() - lane) * kRun; first < (kIsBlock ? size_ : layout_.padded);
+         first += kRun * (kIsBlock ? blockDim.x : kLanes)) {
       const T* const own = logits_ + first + lane;
       T x[kRun] = {};
 #pragma unroll
@@ -208,7 +208,7 @@ class Team {
         if (i * kLanes < size_ - first - lane) x[i] = own[i * kLanes];
       }
       use(first, lane, x);
-      if (!kIsBlock) break;
+      if (!kIsBlock && kLanes == kWarpSize) break;
     }
   }
 
