@@ -398,10 +398,10 @@ __global__ void __launch_bounds__(32 * kMostWarps<Pass>, Pass::kMinBlocks)
         if (must_load) LoadStream<Mma>(params, next, ptx::Opaque(head), ring);
         must_load = false;
       };
-      // A step of float32 is so many copies that a warp stalls starting them. Every other warp
-      // therefore multiplies a chunk first.
+      // A step of float32 is so many copies that a warp stalls starting them. The first four,
+      // one on each scheduler, therefore multiply a chunk first.
       constexpr bool kStaggers = Mma::kIsFloat && Mma::kResident && Pass::kChunkGroups > 1;
-      if (!kStaggers || warp % 2) load_next();
+      if (!kStaggers || warp / 4) load_next();
       if (starts_tile) {
         // The forward's own rows reach only their scores, and the mask replaces those.
         if (kIsBackward && p.may_have_unused) ClearOwn<Mma>(mask, own);
