@@ -10,36 +10,73 @@
 
 namespace jax_ops::attention {
 
+// Heads are cut into sections. In each, the tickets go through the heads for one block of keys
+// after another.
+struct Ticket {
+  int sequence, head, index;
+  int section_heads, in_section;
+};
+
 struct KeyBlockPlan {
   static constexpr int64_t kCachedBytes = 36 << 20;
+  // Of neighbouring blocks that are so many steps apart, the second no longer finds a tile in L2.
+  static constexpr int kTooManySteps = 6;
 
   RowTiles tiles;
   VisitTable table;
   int period;         // The most tiles that a block's window meets.
   int section_heads;  // Blocks that run together take this many.
-  int wave;           // Sweeps change direction after so many blocks of a section.
+  int wave;           // So many blocks run together.
+  bool alternates, regroups;
 
-  KeyBlockPlan(const AttentionArgs& args, int multiprocessors) : tiles(args), table(args) {
+  KeyBlockPlan(const AttentionArgs& args, int multiprocessors, int least_section_heads)
+      : tiles(args), table(args), wave(multiprocessors) {
     period =
         std::min<int64_t>(WindowSpan(args, Side::kKeys, kSummedBlockKeys, tiles.rows), tiles.count);
-    // Under a causal mask, blocks that start together end one after another, and so the next ones
-    // start. With a large group they are then so many steps apart that a tile has left L2 before
-    // the next block comes. Going up from their diagonals instead, they move in step and end
-    // together.
-    const bool has_window = args.left + args.right < args.keys - 1;
-    const bool is_staggered = kSummedBlockKeys * args.group >= 6 * tiles.rows;
-    wave = is_staggered && args.IsTriangle() && !args.visits ? multiprocessors : INT_MAX;
     // With more heads, fewer blocks queue at each tile. But L2 must hold their sums, and as many
     // bytes again of rows, or each block fetches every tile from DRAM.
+    const bool has_window = args.left + args.right < args.keys - 1;
     const int64_t head_bytes = int64_t{2} * tiles.count * sizeof(TileSums);
-    section_heads = has_window ? 16 : std::clamp<int64_t>(kCachedBytes / head_bytes, 8, 64);
+    section_heads =
+        has_window ? 16 : std::clamp<int64_t>(kCachedBytes / head_bytes, least_section_heads, 64);
+
+    // Under a causal mask, blocks that start together end one after another, and so the next ones
+    // start. Going up from their diagonals instead, they move in step and end together.
+    const int stagger = kSummedBlockKeys * args.group / tiles.rows;
+    alternates = stagger >= kTooManySteps && args.IsTriangle() && !args.visits;
+    // Windows that start before the first row, as in a halo, end one after another too. All later
+    // blocks are of one length and would stay so far apart, unless they wait to start together.
+    const int64_t heads = std::min<int64_t>(section_heads, int64_t{args.batch} * args.kv_heads);
+    const int64_t short_blocks = heads * CeilDiv(args.left + args.right, kSummedBlockKeys);
+    regroups = has_window && !args.visits && stagger * short_blocks >= kTooManySteps * wave;
   }
 
   int64_t CountBlocks(const AttentionArgs& args) const {
     return int64_t{args.batch} * args.kv_heads * table.key_blocks;
   }
 
-  __device__ int DrawTicket() const { return atomicAdd(&tiles.sums->blocks_started, 1); }
+  __device__ Ticket Read(const Problem& p, int ticket) const {
+    const int first_head = ticket / table.key_blocks / section_heads * section_heads;
+    const int heads = min(section_heads, p.batch * p.kv_heads - first_head);
+    const int rest = ticket - first_head * table.key_blocks, member = first_head + rest % heads;
+    return {member / p.kv_heads, member % p.kv_heads, rest / heads, heads, rest};
+  }
+
+  // One thread of each block calls this first, and Finish last.
+  __device__ int DrawTicket(const Problem& p) const {
+    const int number = atomicAdd(&tiles.sums->blocks_started, 1);
+    if (!regroups) return number;
+    const Ticket ticket = Read(p, number);
+    const int in_wave = ticket.in_section % wave, last_wave = ticket.in_section - in_wave - wave;
+    const int last_first_key = last_wave / ticket.section_heads * kSummedBlockKeys;
+    if (last_wave >= 0 && last_first_key + Band<Side::kKeys>(p, ticket.sequence).lower < 0) {
+      while (atomicAdd(&tiles.sums->blocks_finished, 0) < number - in_wave) __nanosleep(500);
+    }
+    return number;
+  }
+  __device__ void Finish() const {
+    if (regroups) atomicAdd(&tiles.sums->blocks_finished, 1);
+  }
 };
 
 // With `is_listed` the block takes a step for each visit in the table, and otherwise for each tile
@@ -49,12 +86,9 @@ class KeyBlock {
   int sequence, head, index;
   int steps;
 
-  __device__ KeyBlock(const Problem& p, const KeyBlockPlan& plan, int ticket, bool is_listed) {
-    const int blocks = plan.table.key_blocks;
-    const int first_head = ticket / blocks / plan.section_heads * plan.section_heads;
-    const int heads = min(plan.section_heads, p.batch * p.kv_heads - first_head);
-    const int rest = ticket - first_head * blocks, member = first_head + rest % heads;
-    sequence = member / p.kv_heads, head = member % p.kv_heads, index = rest / heads;
+  __device__ KeyBlock(const Problem& p, const KeyBlockPlan& plan, int number, bool is_listed) {
+    const Ticket ticket = plan.Read(p, number);
+    sequence = ticket.sequence, head = ticket.head, index = ticket.index;
     if (is_listed) {
       const VisitSpan span = plan.table.SpanOf(sequence, index);
       begin_ = Uniform(span.begin), count_ = Uniform(span.count), steps = Uniform(span.visits);
@@ -67,7 +101,8 @@ class KeyBlock {
     // Tiles are visited downwards and in a circle, from one that neighbouring blocks start at too.
     // They then reach every tile at about the same time, and find it in L2.
     start_ = begin_ + min((plan.tiles.count - 1 - begin_) % plan.period, count_ - 1);
-    if (!is_listed && rest / plan.wave % 2) start_ = begin_, direction_ = 1;
+    if (!is_listed && plan.alternates && ticket.in_section / plan.wave % 2)
+      start_ = begin_, direction_ = 1;
   }
 
   // The tile that lies so far round the circle.

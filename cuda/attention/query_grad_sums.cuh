@@ -9,11 +9,11 @@ namespace jax_ops::attention {
 struct TileSums {
   static constexpr int kSquare = 64 * 64, kMostRows = 128;
 
-  float query_grad[2][kSquare];     // Unscaled, in the order of a warpgroup's registers.
-  float statistics[2 * kMostRows];  // Each row's BackwardShift, and then each row's delta.
-  int turn;                         // How many blocks have added to query_grad.
-  int blocks_started;               // In the first tile's only.
-  int padding[30];
+  float query_grad[2][kSquare];         // Unscaled, in the order of a warpgroup's registers.
+  float statistics[2 * kMostRows];      // Each row's BackwardShift, and then each row's delta.
+  int turn;                             // How many blocks have added to query_grad.
+  int blocks_started, blocks_finished;  // In the first tile's only.
+  int padding[29];
 
   // A piece is a warp's sums of 16 rows and 8 columns, four to a lane.
   __device__ static constexpr int PieceOffset(int row, int column) {

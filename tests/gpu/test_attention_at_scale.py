@@ -62,6 +62,7 @@ def check(batch, tokens, heads, kv_heads, size, kernel=None, **options):
         (54, 9, (None, 0)),
         (21, 3, (900, 500)),
         (11, 11, (1023, 0)),
+        (32, 8, (0, 1500)),  # The first keys meet the fewest rows, as in a halo.
     ],
 )
 def test_long_runs(heads, kv_heads, window, size):

@@ -24,7 +24,7 @@ struct Params {
 template <typename Mma>
 struct Memory {
   static constexpr int kRows = TileSums::kSquare / Mma::kWidth;  // To a step.
-  using ScoreRows = PaddedRows<2 * kRows>;  // One for each key.
+  using ScoreRows = PaddedRows<2 * kRows>;                       // One for each key.
 
   struct Stage {
     char query[kRows * Mma::kRowBytes], out_grad[kRows * Mma::kRowBytes];
@@ -94,6 +94,7 @@ class Block {
     }
     __syncthreads();  // The last sums are written.
     if (steps > 0) EndTurn(visit);
+    if (threadIdx.x == 0) params_.plan.Finish();
 
     const auto store = [&](const HeadArray& array, const Sums& sums, float scale) {
       if (array.data)
@@ -246,7 +247,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     OnePassKernel(const __grid_constant__ Params params) {
   auto& memory = *reinterpret_cast<Memory<Mma>*>(DynamicSharedMemory());
   if (WarpIndex() == 0) {
-    const int ticket = Uniform(LaneIndex() ? 0 : params.plan.DrawTicket());
+    const int ticket = Uniform(LaneIndex() ? 0 : params.plan.DrawTicket(params.problem));
     const KeyBlock job(params.problem, params.plan, ticket, params.problem.visits);
     if (LaneIndex() == 0) memory.job = job;
   }
@@ -259,8 +260,9 @@ __global__ void __launch_bounds__(kThreads, 1)
 cudaError_t LaunchOnePassBackward(const AttentionArgs& args, const Queue& queue) {
   return DispatchWideMma<64, 128>(args, [&]<typename Mma>() {
     static_assert(sizeof(Memory<Mma>) <= kPortableSharedBytes);
-    const Params params{Problem(args), Logits(args),
-                        KeyBlockPlan(args, queue.device.multiprocessors)};
+    // Its steps are slow, so waiting for turns costs it more than missing L2.
+    const KeyBlockPlan plan(args, queue.device.multiprocessors, /*least_section_heads=*/32);
+    const Params params{Problem(args), Logits(args), plan};
     const Grid grid{params.plan.CountBlocks(args), kThreads, sizeof(Memory<Mma>)};
     return Launch("sm80/backward_one_pass", OnePassKernel<Mma>, grid, queue, params);
   });

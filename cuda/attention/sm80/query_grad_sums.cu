@@ -69,7 +69,8 @@ __global__ void __launch_bounds__(kThreads) OpenKernel(const __grid_constant__ P
     p.delta[index] = dot;
   }
   tile.sums->statistics[row] = shift, tile.sums->statistics[capacity + row] = dot;
-  if (threadIdx.x == 0) tile.sums->turn = tile.sums->blocks_started = 0;
+  if (threadIdx.x == 0)
+    tile.sums->turn = tile.sums->blocks_started = tile.sums->blocks_finished = 0;
 }
 
 // Four lanes' sums are 8 columns of a row, and of the row 8 below it.

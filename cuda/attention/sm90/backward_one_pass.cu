@@ -78,7 +78,7 @@ struct Memory {
 
   // The whole block runs this.
   __device__ void Init(const Params& params) {
-    if (threadIdx.x == 0) ticket = params.plan.DrawTicket();
+    if (threadIdx.x == 0) ticket = params.plan.DrawTicket(params.problem);
     if (threadIdx.x == kWarpSize) {
       landed.Init(1), own_filled.Init(kWarpSize);
       if (kListed) mailbox.Init();
@@ -350,7 +350,9 @@ __global__ void __launch_bounds__(3 * kWarpgroupSize, 1)
   if (warp < 4) {
     ptx::ShrinkRegisters<24>();
     if (warp == 0) return block.Load();
-    if (ptx::IsLeader()) block.Add(warp - 1);
+    if (!ptx::IsLeader()) return;
+    block.Add(warp - 1);
+    if (warp == 1) params.plan.Finish();
   } else {
     ptx::GrowRegisters<240>();
     block.Compute(warp - 4);
@@ -359,9 +361,10 @@ __global__ void __launch_bounds__(3 * kWarpgroupSize, 1)
 
 template <typename Mma, Form kForm>
 cudaError_t LaunchOnePass(const AttentionArgs& args, const Queue& queue) {
-  Params params{.problem = Problem(args),
-                .logits = Logits(args),
-                .plan = KeyBlockPlan(args, queue.device.multiprocessors)};
+  Params params{
+      .problem = Problem(args),
+      .logits = Logits(args),
+      .plan = KeyBlockPlan(args, queue.device.multiprocessors, /*least_section_heads=*/8)};
   cudaError_t error =
       DescribeArrays(queue, params.own, args, {args.key, args.value}, Side::kKeys, kTileRows);
   if (!error)
