@@ -72,18 +72,20 @@ __device__ bool IsInOneDocument(const Problem& p, int sequence, const Band<Side:
   return !__any_sync(kAllLanes, (differences != 0) | (id < 0) | (id != Uniform(id)));
 }
 
-// False if no index in `range` is unused (Band::IsUnused). A whole warp calls this.
+// No index in `range` before this one is unused (Band::IsUnused). A whole warp calls this.
 template <Side kSide>
-__device__ bool MayHaveUnused(const Problem& p, int sequence, Range range) {
+__device__ int FirstDoubtful(const Problem& p, int sequence, Range range) {
   if (!p.id_bounds || p.key_ranges || p.query_offset.data || p.queries != p.keys)
-    return p.may_have_unused;
+    return p.may_have_unused ? 0 : INT_MAX;
   const int last = BlockOf<kSide>(p, max(range.end - 1, 0));
-  bool has_padding = false;
+  int first = INT_MAX;
 #pragma unroll 1
-  for (int start = BlockOf<kSide>(p, range.begin); start <= last; start += kWarpSize)
-    has_padding |=
-        BoundsOf<kSide>(p, sequence, min(start + ptx::Opaque(LaneIndex()), last)).has_padding;
-  return __any_sync(kAllLanes, has_padding);
+  for (int start = BlockOf<kSide>(p, range.begin); start <= last; start += kWarpSize) {
+    const int block = min(start + ptx::Opaque(LaneIndex()), last);
+    if (BoundsOf<kSide>(p, sequence, block).has_padding)
+      first = min(first, block * kIdBlockTokens * p.PerToken<kSide>());
+  }
+  return __reduce_min_sync(kAllLanes, first);
 }
 
 // Narrows `streamed` to the blocks that may share an id with `own`. A whole warp calls this.

@@ -48,8 +48,18 @@ def test_whole_short_sequences(tokens, heads, size, window, planned):
     assert planned >= {"sm90/forward", "sm90/backward_narrow"}
 
 
+def test_two_sections_of_heads(planned):
+    check(400, heads=(32, 32), size=8, window=(None, 0), segment_ids=np.arange(400)[None] // 390)
+    assert "sm90/key_value_grad" in planned
+
+
 def test_one_pass_in_both_directions(planned):
     check(1540, heads=(6, 1), size=8, window=(None, 0))
+    assert "sm90/backward_one_pass" in planned
+
+
+def test_one_pass_after_a_halo(planned):
+    check(200, 1223, heads=(4, 2), size=72, window=(1023, 0), query_offset=1023)
     assert "sm90/backward_one_pass" in planned
 
 

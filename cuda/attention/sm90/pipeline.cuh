@@ -170,7 +170,8 @@ class Pipeline {
 #pragma unroll 1
         for (int array = 0; array < 2; ++array, ++load, slot.Advance(params.slots.value())) {
           // The forward's keys reach only scores, and the mask replaces those.
-          if (run.may_have_unused && array == !Pass::kIsBackward) use = source.FindUse(p);
+          if (source.first + rows > run.first_doubtful && array == !Pass::kIsBackward)
+            use = source.FindUse(p);
           ptx::Barrier& filled = control().slot_filled[load % (2 * kMaxSlots)];
           if (slot.lap > 0) control().slot_freed[slot.index].Wait(slot.lap - 1);
           __syncwarp();  // Every lane has seen that phase end before the next one can.

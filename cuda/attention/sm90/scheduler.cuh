@@ -26,8 +26,10 @@ struct Schedule {
   Shares shares;
 
   // Otherwise a run has one tile for each computing warpgroup, and the blocks take runs in turn.
-  // The heads are cut into sections, whose streams stay in L2. In each the longest runs go first.
-  int run_tiles, runs_per_head, runs;
+  // The heads are cut into sections, whose streams stay in L2. In the last the longest runs go
+  // first, and each other goes the opposite way to the next: lengths that never jump even out the
+  // blocks.
+  int run_tiles, runs_per_head, runs, last_section;
   Divisor section_heads, section_runs;
 
   Schedule() = default;
@@ -61,6 +63,7 @@ struct Schedule {
     int count = std::min(std::max(CeilDiv(4 * blocks, runs_per_head), 16), all_heads);
     while (all_heads % count) ++count;
     section_heads = Divisor(count), section_runs = Divisor(count * runs_per_head);
+    last_section = all_heads / count - 1;
   }
 
   __device__ int Block() const { return blockIdx.x >> halves_log2; }
@@ -75,7 +78,7 @@ struct Run {
 struct RunMailbox {
   Run run;
   Range windows[kMaxConsumers];
-  int may_have_unused;
+  int first_doubtful;
   ptx::Barrier written, read;
 
   __device__ void Init() { written.Init(kWarpSize), read.Init(2 * kWarpSize); }
@@ -129,8 +132,8 @@ class RunSender {
     const auto [sequence, head] =
         schedule_.heads.DivMod(section * schedule_.section_heads.value() + member);
     // Under a causal mask the last queries and the first keys have the most work.
-    const int first =
-        (kOwn == Side::kQueries ? schedule_.runs_per_head - 1 - run : run) * schedule_.run_tiles;
+    const bool is_from_end = ((schedule_.last_section - section) & 1) != (kOwn == Side::kQueries);
+    const int first = (is_from_end ? schedule_.runs_per_head - 1 - run : run) * schedule_.run_tiles;
     const int tiles = min(schedule_.run_tiles, schedule_.own_tiles.value() - first);
     return {sequence, head, first, sequence < p_.batch ? tiles : 0};
   }
@@ -162,10 +165,10 @@ class RunSender {
     __syncwarp();  // The windows have been read.
     if (lane < tiles) mailbox_.windows[lane] = {window.begin, max(window.begin, window.end)};
     const int size = schedule_.streamed_rows.value();
-    const bool may_have_unused =
-        MayHaveUnused<Other(kOwn)>(p_, Uniform(mailbox_.run.sequence),
+    const int first_doubtful =
+        FirstDoubtful<Other(kOwn)>(p_, Uniform(mailbox_.run.sequence),
                                    {Uniform(stream.begin * size), Uniform(stream.end * size)});
-    if (lane == 0) mailbox_.may_have_unused = may_have_unused;
+    if (lane == 0) mailbox_.first_doubtful = first_doubtful;
   }
 
   const Problem& p_;
@@ -180,7 +183,7 @@ class Runs : public Run {
  public:
   Band<kOwn> band;
   Range window;  // The lane's own tile's streamed tiles. Neither end ever falls from lane to lane.
-  bool may_have_unused;  // Of the stream; see Band::IsUnused.
+  int first_doubtful;  // See FirstDoubtful.
 
   __device__ Runs(const Problem& p, const Schedule& schedule, RunMailbox& mailbox)
       : p_(p), schedule_(schedule), mailbox_(mailbox) {
@@ -194,7 +197,7 @@ class Runs : public Run {
     if (HasTeams()) return NextOfTeam();
     mailbox_.written.Wait(next_++);
     if (!ReadMailbox()) return false;
-    may_have_unused = Uniform(mailbox_.may_have_unused);
+    first_doubtful = Uniform(mailbox_.first_doubtful);
     mailbox_.read.Arrive();
     return true;
   }
@@ -234,7 +237,7 @@ class Runs : public Run {
     const int rows = schedule_.own_rows.value();
     band = Band<kOwn>(p_, sequence);
     window = InTiles(schedule_, band.Union(p_, (tile + min(LaneIndex(), tiles - 1)) * rows, rows));
-    may_have_unused = p_.may_have_unused;
+    first_doubtful = p_.may_have_unused ? 0 : INT_MAX;
     return true;
   }
 
