@@ -26,9 +26,9 @@ endif()
 # Before the language is enabled, since CMake's own test of the compiler needs it too.
 string(APPEND CMAKE_CUDA_FLAGS " $ENV{CUDAFLAGS} -I\"${CMAKE_CURRENT_SOURCE_DIR}/cuda/toolchain\"")
 
-# sm_80 code also runs on sm_86 and sm_89; the driver compiles its PTX for anything after Hopper.
+# sm_80 code also runs on sm_86 and sm_89; the driver compiles its PTX for GPUs not named here.
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  set(CMAKE_CUDA_ARCHITECTURES 80 90a-real)
+  set(CMAKE_CUDA_ARCHITECTURES 80 90a-real 100-real 120-real)
 endif()
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)  # The module must import where there is no driver.
 enable_language(CUDA)
