@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import itertools
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -35,12 +36,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     if jax.default_backend() != "gpu":
         parser.error(f"the benchmark needs an NVIDIA GPU, and JAX is on {jax.default_backend()}")
 
+    steps = [x for x in workloads if x.name.startswith("step/")]
+    operators = [x for x in workloads if x not in steps]
     rows: list[_measure.Row] = []
-    with tqdm(workloads, unit="workload") as progress:
-        for workload in progress:
-            progress.set_description(workload.name)
-            is_step = workload.name.startswith("step/")
-            rows += [_steps.measure(workload)] if is_step else _measure.measure(workload)
+    with tqdm(total=len(workloads), unit="workload") as progress:
+        for row in itertools.chain(_measure.measure(*operators), map(_steps.measure, steps)):
+            rows.append(row)
+            progress.set_description(row.workload)
+            progress.update(row.mode != "train")
             if arguments.json:
                 _report.write_json(rows, arguments.json)
     print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}\n")

@@ -36,6 +36,11 @@ class Case:
     portable: bool = False
     """Whether ours runs as JAX_OPS_PORTABLE=1 has it."""
 
+    @property
+    def is_tuned(self) -> bool:
+        """Whether XLA's choice of matrix kernels decides the row."""
+        return bool(self.flops[0]) and not self.weak_peers
+
 
 def under_vmap(case: Case, count: int) -> Case:
     """The same work, as `count` calls on equal parts of the operands' first axes.

@@ -1,11 +1,10 @@
-"""Checks and times every implementation of one workload."""
+"""Checks and times every implementation of the operators' workloads."""
 
 import contextlib
 import dataclasses
 import functools
 import gc
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -14,7 +13,8 @@ import jax.numpy as jnp
 
 from jax_ops._core import plan
 from jax_ops.bench import _timing
-from jax_ops.bench._case import Case, Function, normal
+from jax_ops.bench._case import Case, Function, normal, size_of
+from jax_ops.bench._compile import Program, compile_all
 from jax_ops.bench._workloads import Workload
 
 MODES = ("forward", "train")
@@ -23,6 +23,9 @@ OURS = "jax_ops"
 _TOLERANCE = 0.03
 # Of a call that moves less than this, much would still be in L2 from the run before.
 _MOST_CACHED_BYTES = 128e6
+# Workloads are compiled in groups, whose operands must leave the peers their memory.
+_MOST_IN_A_GROUP = 8
+_MOST_GROUP_BYTES = 2e9
 
 
 @dataclasses.dataclass
@@ -72,60 +75,60 @@ class Row:
         return self.speedup < self.target and not is_level
 
 
-def measure(workload: Workload) -> Iterator[Row]:
-    with jax.enable_x64(workload.parameters["dtype"] == "float64"):
-        case = workload.build()
-        modes = MODES if case.differentiated else MODES[:1]
-        programs = _compile_all(case, modes)
-        for index, mode in enumerate(modes):
-            floor = case.bytes_moved[index] / _timing.bytes_per_microsecond()
-            if case.flops[index]:
-                floor = max(
-                    floor, case.flops[index] / _timing.flops_per_microsecond(case.arithmetic)
-                )
-            row = Row(
-                workload.name, mode, floor, workload.targets[index], weak_peers=case.weak_peers
-            )
-            _fill(row, case, programs[mode])
-            yield row
-        del case, programs
+def measure(*workloads: Workload) -> Iterator[Row]:
+    waiting = list(workloads)
+    while waiting:
+        yield from _measure_group(waiting)
         gc.collect()  # A failure's traceback holds the operands.
 
 
-def _compile_all(case: Case, modes: Sequence[str]) -> dict[str, dict[str, Future[Any]]]:
-    """Compiles side by side, and ends before anything is timed."""
+def _measure_group(waiting: list[Workload]) -> Iterator[Row]:
+    """Takes some workloads off the list. Nothing is timed until all of them are compiled."""
+    group: list[tuple[Workload, Case]] = []
+    while waiting and len(group) < _MOST_IN_A_GROUP:
+        workload = waiting.pop(0)
+        with jax.enable_x64(workload.is_float64):
+            group.append((workload, workload.build()))
+        if sum(size_of(*case.operands) for _, case in group) > _MOST_GROUP_BYTES:
+            break
+    jax.block_until_ready([case.operands for _, case in group])
 
-    def start(function: Function, mode: str, arguments: tuple[Any, ...]) -> Future[Any]:
-        try:  # Traced here, because JAX's settings belong to a thread.
-            return pool.submit(jitted(function, case, mode).lower(*arguments).compile)
-        except Exception as error:
-            failure: Future[Any] = Future()
-            failure.set_exception(error)
-            return failure
-
-    arguments = {mode: jax.block_until_ready(arguments_of(case, mode)) for mode in modes}
-    functions = {**case.peers, OURS: case.ours}
-    # XLA chooses matrix kernels by timing them, so where those decide the row it works alone.
-    is_tuned = case.flops[0] and not case.weak_peers
-    # Not by the variable itself: to add one can free the environment under XLA's threads.
-    portable = mock.patch.object(
-        plan, "is_portable", return_value=case.portable or plan.is_portable()
-    )
-    with portable, ThreadPoolExecutor(1 if is_tuned else None) as pool:
-        return {
-            mode: {name: start(f, mode, arguments[mode]) for name, f in functions.items()}
-            for mode in modes
+    programs: dict[tuple[str, str, str], Program] = {}
+    for alone in (False, True):
+        lowerings = {
+            (workload.name, mode, name): functools.partial(_lower, workload, case, mode, function)
+            for workload, case in group
+            if case.is_tuned == alone
+            for mode in _modes_of(case)
+            for name, function in {**case.peers, OURS: case.ours}.items()
         }
+        programs |= compile_all(lowerings, alone)
+
+    for workload, case in group:
+        for index, mode in enumerate(_modes_of(case)):
+            own = {key[2]: x for key, x in programs.items() if key[:2] == (workload.name, mode)}
+            with jax.enable_x64(workload.is_float64):
+                floor, target = _floor(case, index), workload.targets[index]
+                row = Row(workload.name, mode, floor, target, weak_peers=case.weak_peers)
+                _fill(row, case, own)
+            yield row
 
 
-def arguments_of(case: Case, mode: str) -> tuple[Any, ...]:
-    """The operands, after a cotangent where train needs one."""
+def _modes_of(case: Case) -> Sequence[str]:
+    return MODES if case.differentiated else MODES[:1]
+
+
+def _floor(case: Case, index: int) -> float:
+    memory, flops = case.bytes_moved[index] / _timing.bytes_per_microsecond(), case.flops[index]
+    return max(memory, flops / _timing.flops_per_microsecond(case.arithmetic)) if flops else memory
+
+
+def _cotangent_type(case: Case, mode: str) -> jax.ShapeDtypeStruct | None:
     result = jax.eval_shape(case.ours, *case.operands)
-    needs_cotangent = mode == "train" and result.shape
-    return (normal(99, result.shape, result.dtype) if needs_cotangent else None, *case.operands)
+    return result if mode == "train" and result.shape else None
 
 
-def jitted(function: Function, case: Case, mode: str) -> Any:
+def _lower(workload: Workload, case: Case, mode: str, function: Function) -> jax.stages.Lowered:
     def run(cotangent: jax.Array | None, *operands: jax.Array) -> list[jax.Array]:
         if mode == "forward":
             return [function(*operands)]
@@ -133,11 +136,19 @@ def jitted(function: Function, case: Case, mode: str) -> Any:
         value, pullback = jax.vjp(lambda *x: function(*x, *rest), *operands[: case.differentiated])
         return [value, *pullback(jnp.ones_like(value) if cotangent is None else cotangent)]
 
-    return jax.jit(run)
+    # Not by the variable itself: to add one can free the environment under XLA's threads.
+    portable = mock.patch.object(
+        plan, "is_portable", return_value=case.portable or plan.is_portable()
+    )
+    with portable, jax.enable_x64(workload.is_float64):
+        return jax.jit(run).lower(_cotangent_type(case, mode), *case.operands)
 
 
-def _fill(row: Row, case: Case, programs: dict[str, Future[Any]]) -> None:
-    arguments = arguments_of(case, row.mode)
+def _fill(row: Row, case: Case, programs: Mapping[str, Program]) -> None:
+    cotangent = jax.tree.map(
+        lambda x: normal(99, x.shape, x.dtype), _cotangent_type(case, row.mode)
+    )
+    arguments = (cotangent, *case.operands)
     candidates: dict[str, Callable[[], Any]] = {name: x.result for name, x in programs.items()}
     for name, make in case.torch_peers.items():
         candidates[name] = functools.partial(_TorchCall, make, case, row.mode, arguments)

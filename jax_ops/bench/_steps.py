@@ -1,5 +1,6 @@
 """Trains a model with each implementation, compares the loss curves, and times a whole step."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from jax_ops.bench import _decoder_models, _encoder_model, _measure, _models, _timing
 from jax_ops.bench._case import Function
+from jax_ops.bench._compile import Program, compile_all
 from jax_ops.bench._models import Model
 from jax_ops.bench._workloads import Workload
 
@@ -24,6 +26,7 @@ MODELS: dict[str, Callable[..., Model]] = {
     )
 }
 _TOLERANCE = 0.03  # At every step, relative to the first peer's loss.
+_REST = "without our operators"
 
 
 def measure(workload: Workload, most_steps: int | None = None) -> _measure.Row:
@@ -31,40 +34,57 @@ def measure(workload: Workload, most_steps: int | None = None) -> _measure.Row:
     parameters = dict(workload.parameters)
     with _measure.noting_failure(row, _measure.OURS):
         model = MODELS[parameters.pop("model")](**parameters)
-        for name, loss in {**model.peers, _measure.OURS: model.ours}.items():
+        programs = _compile_steps(model)
+        for name in (*model.peers, _measure.OURS):
             with _measure.noting_failure(row, name):
-                _fill(row, name, model, loss, most_steps or model.steps)
+                _fill(row, name, model, programs[name], most_steps or model.steps)
         if model.rest and _measure.OURS in row.times:
-            row.share = 1 - _time(_Trainer(model, model.rest), model) / row.times[_measure.OURS]
+            rest = _time(_Trainer(model, programs[_REST]), model)
+            row.share = 1 - rest / row.times[_measure.OURS]
     return row
 
 
-def compile_step(model: Model, loss: Function) -> tuple[jax.stages.Compiled, Any]:
-    """One step of Adam, which updates its state in place, and the first such state."""
+def _optimizer(model: Model) -> Any:
     import optax
 
-    optimizer = optax.adam(model.learning_rate)
+    return optax.adam(model.learning_rate)
+
+
+def _first_state(model: Model) -> Any:
+    return jax.tree.map(jnp.copy, model.weights), _optimizer(model).init(model.weights)
+
+
+def _lower_step(model: Model, loss: Function) -> jax.stages.Lowered:
+    """One step of Adam, which updates its state in place."""
 
     def step(state: Any, frozen: Any, batch: Any) -> tuple[Any, jax.Array]:
         weights, moments = state
         value, gradients = jax.value_and_grad(loss)(weights, frozen, batch)
-        updates, moments = optimizer.update(gradients, moments)
-        return (optax.apply_updates(weights, updates), moments), value
+        updates, moments = _optimizer(model).update(gradients, moments)
+        return (jax.tree.map(jnp.add, weights, updates), moments), value
 
-    state = jax.tree.map(jnp.copy, model.weights), optimizer.init(model.weights)
-    lowered = jax.jit(step, donate_argnums=0).lower(state, model.frozen, model.batch(0))
+    state = jax.eval_shape(lambda: _first_state(model))
+    return jax.jit(step, donate_argnums=0).lower(state, model.frozen, model.batch(0))
+
+
+def _compile_steps(model: Model) -> dict[str, Program]:
+    losses = {**model.peers, _measure.OURS: model.ours} | (
+        {_REST: model.rest} if model.rest else {}
+    )
+    first, *others = (
+        (name, functools.partial(_lower_step, model, x)) for name, x in losses.items()
+    )
     # XLA aborts where a CUDA graph would hold cuDNN's dropout, so neither side gets graphs there.
-    return lowered.compile(
-        {"xla_gpu_enable_command_buffer": ""} if model.has_dropout else None
-    ), state
+    options = {"xla_gpu_enable_command_buffer": ""} if model.has_dropout else None
+    # XLA remembers the first's matrix kernels, so of the others only ours has any left to time.
+    return compile_all(dict([first]), options=options) | compile_all(dict(others), options=options)
 
 
 class _Trainer:
     """Keeps the state between steps."""
 
-    def __init__(self, model: Model, loss: Function) -> None:
-        self.step, self._state = compile_step(model, loss)
-        self._frozen = model.frozen
+    def __init__(self, model: Model, program: Program) -> None:
+        self.step, self._state, self._frozen = program.result(), _first_state(model), model.frozen
 
     def __call__(self, batch: Any) -> jax.Array:
         self._state, value = self.step(self._state, self._frozen, batch)
@@ -75,8 +95,8 @@ def _time(train: _Trainer, model: Model) -> float:
     return _timing.wall_microseconds(train, jax.device_put(model.batch(0)))
 
 
-def _fill(row: _measure.Row, name: str, model: Model, loss: Function, steps: int) -> None:
-    train = _Trainer(model, loss)
+def _fill(row: _measure.Row, name: str, model: Model, program: Program, steps: int) -> None:
+    train = _Trainer(model, program)
     row.losses[name] = [float(train(model.batch(step))) for step in range(steps)]
     source, expected = next(iter(row.losses.items()))
     gaps = [np.abs(np.divide(x, expected) - 1).max() for x in row.losses.values()]

@@ -40,6 +40,10 @@ class Workload:
     parameters: Mapping[str, Any]
     targets: Sequence[float | None] = (None, None)
 
+    @property
+    def is_float64(self) -> bool:
+        return self.parameters["dtype"] == "float64"
+
     def build(self) -> Case:
         family = self.name.split("/")[0]
         parameters = dict(self.parameters)

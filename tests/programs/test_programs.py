@@ -243,7 +243,26 @@ def test_the_benchmark_does_not_time_a_wrong_result(no_timer, monkeypatch):
     assert "differs from XLA" in row.skipped["jax_ops"]
 
 
-def test_the_benchmark_goes_on_when_a_peer_fails_as_it_runs(no_timer):
+def measure_cases(monkeypatch, *cases):
+    monkeypatch.setitem(_workloads._FAMILIES, "toy", lambda index, dtype: cases[index])
+    shapes = [{"index": i, "dtype": "float32"} for i in range(len(cases))]
+    return list(_measure.measure(*(_workloads.Workload(f"toy/{x['index']}", x) for x in shapes)))
+
+
+def test_workloads_that_are_compiled_together_keep_their_own_programs(no_timer, monkeypatch):
+    monkeypatch.setattr(_measure, "_MOST_IN_A_GROUP", 2)
+    cases = [
+        Case([jax.numpy.ones(n)], n % 2, abs, {f"peer {n}": abs}, (1, 1), flops=(n // 2,) * 2)
+        for n in (1, 2, 3)
+    ]
+    assert [(x.workload, x.mode, *x.times) for x in measure_cases(monkeypatch, *cases)] == [
+        (f"toy/{n - 1}", mode, f"peer {n}", "jax_ops")
+        for n in (1, 2, 3)
+        for mode in _measure.MODES[: 1 + n % 2]
+    ]
+
+
+def test_the_benchmark_goes_on_when_a_peer_fails_as_it_runs(no_timer, monkeypatch):
     def fails(x):
         return jax.pure_callback(lambda _: 1 / 0, x, x)
 
@@ -251,17 +270,15 @@ def test_the_benchmark_goes_on_when_a_peer_fails_as_it_runs(no_timer):
         return jax.pure_callback(abs, x, x)
 
     case = Case([jax.numpy.ones(3)], 0, abs, {"XLA": fails, "other": works}, (1, 1))
-    row = _measure.Row("any", "forward", 1, None)
-    _measure._fill(row, case, _measure._compile_all(case, ["forward"])["forward"])
+    [row] = measure_cases(monkeypatch, case)
     assert (list(row.skipped), list(row.times)) == (["XLA"], ["other", "jax_ops"])
 
 
-def test_the_benchmark_checks_nothing_against_a_random_peer(no_timer):
+def test_the_benchmark_checks_nothing_against_a_random_peer(no_timer, monkeypatch):
     case = Case(
         [jax.numpy.ones(3)], 0, abs, {"random": lambda x: -x}, (1, 1), random_peers=["random"]
     )
-    row = _measure.Row("any", "forward", 1, None)
-    _measure._fill(row, case, _measure._compile_all(case, ["forward"])["forward"])
+    [row] = measure_cases(monkeypatch, case)
     assert list(row.times) == ["random", "jax_ops"]
 
 
