@@ -4,14 +4,13 @@ import dataclasses
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 
 import jax_ops
 from jax_ops.bench._measure import MODES, OURS, Row
 
-_ROWS_IN_ONE_COLUMN = 20
+_MOST_LINES = 20
 
 
 def table(rows: Sequence[Row]) -> str:
@@ -78,41 +77,39 @@ def write_json(rows: Sequence[Row], path: Path) -> None:
 
 
 def write_plot(rows: Sequence[Row], path: Path) -> None:
-    """Speed-up over the best peer, on a log axis so that losses show as clearly as wins.
+    """A dot for each speed-up, on a log axis so that losses show as clearly as wins.
 
-    Rows with a caveat are left out.
+    Whole steps come first, and rows with a caveat are left out. Many workloads share a line for
+    each family.
     """
     from matplotlib.figure import Figure
 
-    rows = [row for row in rows if not row.caveat]
-    names = list(dict.fromkeys(row.workload for row in rows))
-    height = max(1, min(len(names), max(_ROWS_IN_ONE_COLUMN, -(-len(names) // 2))))
-    columns = [names[first : first + height] for first in range(0, len(names) or 1, height)]
-    figure = Figure(figsize=(6 * len(columns), 1.2 + 0.26 * height), layout="constrained")
-    panels = figure.subplots(1, len(columns), sharex=True, squeeze=False)[0]
-    for axes, column in zip(panels, columns, strict=True):
-        _draw(axes, column, [row for row in rows if row.workload in column])
-        axes.set_ylim(height - 0.4, -0.6)
-    panels[-1].legend()
-    figure.savefig(path)
+    rows = [row for row in rows if row.speedup and not row.caveat]
+    is_crowded = len({row.workload for row in rows}) > _MOST_LINES
+    lines: dict[str, list[tuple[str, float]]] = {}
+    for row in sorted(rows, key=lambda row: row.mode != "step"):
+        name = row.workload.split("/")[0] if is_crowded and row.mode != "step" else row.workload
+        lines.setdefault(name, []).append((row.mode, row.speedup or 1))
 
-
-def _draw(axes: Any, names: list[str], rows: Sequence[Row]) -> None:
-    for mode, shift in zip((*MODES, "step"), (-0.2, 0.2, 0), strict=True):
-        bars = [
-            (names.index(r.workload) + shift, r.speedup)
-            for r in rows
-            if r.mode == mode and r.speedup
+    figure = Figure(figsize=(9, 1.2 + 0.34 * len(lines)), layout="constrained")
+    axes = figure.subplots()
+    for mode, shift in zip(("step", *MODES), (0, -0.15, 0.15), strict=True):
+        dots = [
+            (x, y + shift) for y, line in enumerate(lines.values()) for m, x in line if m == mode
         ]
-        drawn = axes.barh([y for y, _ in bars], [x - 1 for _, x in bars], 0.4, left=1, label=mode)
-        axes.bar_label(drawn, [f"{x:.2f}" for _, x in bars], padding=2, fontsize=7)
+        axes.scatter([x for x, _ in dots], [y for _, y in dots], 30, alpha=0.7, label=mode)
+    spans = [[f"{end(x for _, x in line):.2f}" for end in (min, max)] for line in lines.values()]
+    ranges = axes.secondary_yaxis("right")
+    ranges.set_yticks(range(len(lines)), [" to ".join(dict.fromkeys(ends)) for ends in spans])
+    axes.set_yticks(range(len(lines)), list(lines))
+    axes.invert_yaxis()
+    axes.grid(axis="y", alpha=0.3)
+    axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}")
-    axes.use_sticky_edges = False
-    axes.margins(x=0.1)
-    axes.set_yticks(range(len(names)), names, fontsize=9)
-    axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xlabel("Speed-up over the best peer")
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    figure.savefig(path)
 
 
 def _time(microseconds: float) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import subprocess
 import sys
 
@@ -183,6 +184,16 @@ def test_rows_that_say_nothing_of_the_kernels_are_marked_and_not_drawn(tmp_path)
     _report.write_plot(rows, tmp_path / "rows.svg")
     chart = (tmp_path / "rows.svg").read_text()
     assert [r.workload for r in rows if f"<!-- {r.workload} -->" in chart] == ["fair"]
+
+
+def test_a_crowded_chart_has_the_steps_and_then_each_familys_range(tmp_path):
+    def row(name, mode, speedup):
+        return _measure.Row(name, mode, 1, None, {"jax_ops": 1, "XLA": speedup})
+
+    rows = [row(f"loss/{n}", "train", n / 10) for n in range(5, 30)] + [row("step/a", "step", 1.2)]
+    _report.write_plot(rows, tmp_path / "rows.svg")
+    texts = re.findall(r"<!-- (step/a|loss.*|\d\.\d\d.*) -->", (tmp_path / "rows.svg").read_text())
+    assert texts == ["1.20", "0.50 to 2.90", "step/a", "loss"]
 
 
 ROWS = {"batch": 2, "tokens": 16, "dtype": "bfloat16"}
