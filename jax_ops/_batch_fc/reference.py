@@ -9,14 +9,37 @@ from jax_ops._batch_fc.arguments import ACTIVATIONS, Operands, Options
 from jax_ops._core.checks import sum_type
 from jax_ops._core.precision import for_xla
 from jax_ops._core.sums import product
+from jax_ops._core.symbolic import is_static
+
+# Up to so many of the slots' inputs, a GPU's time is that of its launches.
+_MOST_SMALL_INPUTS = 2**20
+_MOST_SMALL_ROWS = 2**15
 
 
 def multiply(options: Options, x: jax.Array, weight: jax.Array) -> jax.Array:
+    whole = functools.partial(_multiply, options)
+    rows = weight.shape[0] * x.shape[0]
+    is_small = is_static(rows, x.size) and rows <= _MOST_SMALL_ROWS
+    if not (options.shared_x and is_small and rows * x.shape[1] <= _MOST_SMALL_INPUTS):
+        return whole(x, weight)
+    by_slot = functools.partial(multiply_by_slot, options)
+    return jax.lax.platform_dependent(x, weight, cuda=by_slot, default=whole)
+
+
+def multiply_by_slot(options: Options, x: jax.Array, weight: jax.Array) -> jax.Array:
+    """For a shared x. XLA fuses the broadcast, and spares a wide product's transposes."""
+    wide = jnp.expand_dims(x.astype(sum_type(x)), options.slot_axis)  # For its gradient's sum.
+    shape = list(wide.shape)
+    shape[options.slot_axis] = weight.shape[0]
+    return _multiply(options, jnp.broadcast_to(wide, shape).astype(x.dtype), weight)
+
+
+def _multiply(options: Options, x: jax.Array, weight: jax.Array) -> jax.Array:
     # The product sums in float32 but keeps the operands' type, as in any dense layer: a float32
     # result would double the traffic of a 16-bit layer, and make its backward products float32.
     rows = "ns" if options.slot_axis else "sn"
     return product(
-        f"{'n' if options.shared_x else rows}i,sio->{rows}o",
+        f"{'n' if x.ndim == 2 else rows}i,sio->{rows}o",
         x,
         weight.astype(x.dtype),
         for_xla(options.full_precision, options.algorithm),

@@ -22,6 +22,7 @@ from harness import (
 )
 
 import jax_ops
+from jax_ops._batch_fc import reference
 
 TYPES = {
     "bfloat16": {"dtype": "bfloat16"},
@@ -273,6 +274,23 @@ def test_a_shared_input_is_not_broadcast(implementation):
     assert ("custom_call @jax_ops_" in text) == (implementation is None)
     shapes = {tuple(sorted(map(int, s.split("x")))) for s in re.findall(r"<([\dx]+)xf32>", text)}
     assert (7, 24, 8192) in shapes and (7, 17, 8192) not in shapes
+
+
+@pytest.mark.parametrize("slot_axis", [0, 1])
+def test_a_gpu_takes_a_small_shared_input_slot_by_slot(slot_axis, monkeypatch):
+    layer = functools.partial(jax_ops.batch_fc, slot_axis=slot_axis, implementation="xla")
+    # In bfloat16, a sum of equal terms stops growing after 256 of them.
+    x, weight = np.arange(6).reshape(3, 2).astype(jnp.bfloat16), jnp.ones((320, 2, 1), jnp.bfloat16)
+    assert "batching_dims" in lowered_for_a_gpu(jax.jit(layer).trace(x, weight))
+
+    monkeypatch.setattr(reference, "multiply", reference.multiply_by_slot)
+    jax.clear_caches()
+    y, pullback = jax.vjp(layer, x, weight)
+    assert_close(y.swapaxes(0, slot_axis), np.tile([[1], [5], [9]], (320, 1, 1)))
+    x_grad, weight_grad = pullback(jnp.ones_like(y))
+    assert_close(x_grad, np.full((3, 2), 320))
+    assert_close(weight_grad, np.tile([[6], [9]], (320, 1, 1)))
+    jax.clear_caches()
 
 
 @pytest.mark.parametrize(
