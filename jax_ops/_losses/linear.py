@@ -24,6 +24,9 @@ from jax_ops._losses.reference import Loss, Terms
 _FLOAT16_GRADIENT_SIZE = 256
 _ALIGNED_CLASSES = 64
 _MOST_UNROLLED_CHUNKS = 4
+# A copy of a large head costs more than compiling further chunks.
+_LEAST_LARGE_HEAD = 2**22
+_MOST_UNROLLED_LARGE_CHUNKS = 32
 
 
 class _Gradients(NamedTuple):
@@ -72,7 +75,7 @@ def _logits(options: Options, chunk: LinearOperands) -> list[jax.Array]:
 
 
 def _scan(
-    step: Callable[..., tuple[_Gradients, Terms]], totals: _Gradients, count: int
+    step: Callable[..., tuple[_Gradients, Terms]], totals: _Gradients, operands: LinearOperands
 ) -> tuple[_Gradients, Terms]:
     """`lax.scan` over the chunks' indices.
 
@@ -80,7 +83,10 @@ def _scan(
     transposes a tied embedding to carry it into a loop. The barrier also keeps the kernel writing a
     gradient that is asked for and then never read.
     """
-    if not is_static(count) or count > _MOST_UNROLLED_CHUNKS:
+    count, head_size = operands.factors.weights.shape[1], operands.student_head.size
+    is_large = is_static(head_size) and head_size >= _LEAST_LARGE_HEAD
+    most = _MOST_UNROLLED_LARGE_CHUNKS if is_large else _MOST_UNROLLED_CHUNKS
+    if not is_static(count) or count > most:
         return jax.lax.scan(step, totals, jnp.arange(count))
     terms: list[Terms] = []
     for index in range(count):
@@ -203,7 +209,7 @@ def _run_chunks(
             for name, x in arrays.items()
         }
     )
-    totals, terms = _scan(step, zeros, operands.factors.weights.shape[1])
+    totals, terms = _scan(step, zeros, operands)
     by_class = {name: x for name, x in totals._asdict().items() if "hidden" not in name}
     totals = totals._replace(**jax.tree.map(lambda x: x[..., :classes], by_class))
     return jax.tree.map(jnp.transpose, terms), totals

@@ -180,6 +180,21 @@ def test_a_tied_head_and_the_prediction(loss):
     jax.tree.map(close, step(functools.partial(loss, chunk_size=8)), step(plain))
 
 
+@pytest.mark.parametrize(("chunks", "has_loop"), [(8, False), (33, True)])
+def test_a_large_head_stays_out_of_a_loop(chunks, has_loop):
+    """XLA would transpose a tied one to carry it in."""
+
+    def loss(hidden, embedding):
+        labels = jnp.zeros(len(hidden), int)
+        return jax_ops.linear_cross_entropy(
+            hidden, embedding.T, labels, chunk_size=8, implementation="cuda"
+        )
+
+    operands = [jax.ShapeDtypeStruct((n, 128), jnp.bfloat16) for n in (8 * chunks, 2**15)]
+    lines = jax.jit(jax.grad(loss, (0, 1))).lower(*operands).as_text().splitlines()
+    assert any("stablehlo.while" in x and "128x32768xbf16" in x for x in lines) == has_loop
+
+
 def test_a_float32_bias_beside_a_16_bit_head(loss):
     """In bfloat16, a sum of equal terms stops growing after 256 of them."""
     hidden, head = jnp.zeros((1001, 1), jnp.bfloat16), jnp.zeros((1, 2), jnp.bfloat16)
