@@ -21,6 +21,15 @@ if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
   if(wheel_toolkit AND EXISTS "${wheel_toolkit}/bin/nvcc")
     set(CMAKE_CUDA_COMPILER "${wheel_toolkit}/bin/nvcc")
     string(APPEND CMAKE_CUDA_FLAGS " -L${wheel_toolkit}/lib")
+    # This nvcc cannot parse the standard library of GCC 16.
+    if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 16
+       AND NOT DEFINED ENV{CUDAHOSTCXX})
+      find_program(CMAKE_CUDA_HOST_COMPILER NAMES g++-15 g++-14 g++-13 g++-12)
+      if(NOT CMAKE_CUDA_HOST_COMPILER)
+        message(FATAL_ERROR "nvcc 13.0 needs GCC 15 or earlier, and this is GCC "
+                "${CMAKE_CXX_COMPILER_VERSION}. Install g++-15, or name such a compiler in CUDAHOSTCXX.")
+      endif()
+    endif()
   endif()
 endif()
 # Before the language is enabled, since CMake's own test of the compiler needs it too.
