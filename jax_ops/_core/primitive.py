@@ -179,7 +179,7 @@ class Kernel(Generic[Options, Operands, Results]):
             slots = (*call.operands, *(call.operands[i] for i in moving))
             linear = dataclasses.replace(call, operands=slots, tangents=len(moving))
             return results, self._primitive.bind(*operands, *moving.values(), call=linear)
-        return results, _push_forward(
+        return results, push_forward(
             functools.partial(self._run_reference, call=call), operands, moving
         )
 
@@ -220,9 +220,7 @@ class Kernel(Generic[Options, Operands, Results]):
             for i, tangent in moving.items():  # vmap may have mapped only one of the two.
                 shape = jnp.broadcast_shapes(primals[i].shape, tangent.shape)
                 widened[i], moving[i] = (jnp.broadcast_to(x, shape) for x in (primals[i], tangent))
-            return _push_forward(
-                functools.partial(self._run_reference, call=plain), widened, moving
-            )
+            return push_forward(functools.partial(self._run_reference, call=plain), widened, moving)
         avals = [jax.typeof(x) for x in operands]
         batch = call.batch_shape(avals)
         options = cast(Options, call.options)
@@ -263,7 +261,7 @@ def _name_operands(call: Call, arrays: Sequence[jax.Array]) -> Any:
     return jax.tree.map(named.get, call.structure)
 
 
-def _push_forward(
+def push_forward(
     function: Callable[..., list[jax.Array]],
     operands: Sequence[jax.Array],
     tangents: dict[int, jax.Array],

@@ -1,7 +1,6 @@
 """Cross-entropy from hidden states where no gradient is due: one kernel, and no logits at all."""
 
 import math
-from collections.abc import Callable
 from typing import Annotated, NamedTuple
 
 import jax
@@ -44,7 +43,7 @@ def _inputs(operands: LinearOperands) -> _Inputs:
     return _Inputs(hidden, embedding, bias, factors)
 
 
-def _is_faster(options: Options, operands: LinearOperands) -> bool:
+def is_faster(options: Options, operands: LinearOperands) -> bool:
     """Than XLA's products with a pass over each chunk, on this machine's GPU."""
     *rows, width = operands.student_hidden.shape
     if operands.factors.hard_weight is not None or options.split or not is_static(*rows, width):
@@ -58,11 +57,3 @@ def _is_faster(options: Options, operands: LinearOperands) -> bool:
 def row_terms(options: Options, operands: LinearOperands) -> Terms:
     types = term_types(options, operands.factors, jnp.float32)
     return _kernel(options._replace(implementation="cuda"), _inputs(operands), types).terms
-
-
-def where_faster(
-    options: Options, operands: LinearOperands, otherwise: Callable[[], Terms]
-) -> Terms:
-    if not _is_faster(options, operands):
-        return otherwise()
-    return jax.lax.platform_dependent(cuda=lambda: row_terms(options, operands), default=otherwise)

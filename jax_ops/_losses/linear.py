@@ -11,6 +11,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 from jax_ops._core.checks import sum_type
 from jax_ops._core.gradient import Wanted, differentiable
+from jax_ops._core.shortcut import on_one_gpu
 from jax_ops._core.sums import product
 from jax_ops._core.symbolic import is_static
 from jax_ops._losses import fused
@@ -227,6 +228,15 @@ def _boost(operands: LinearOperands, seeds: Seeds) -> jax.Array:
     return jax.lax.stop_gradient(_FLOAT16_GRADIENT_SIZE / jnp.where(size > 0, size, 1))
 
 
+def _fused_terms(options: Options, operands: LinearOperands) -> Terms:
+    return on_one_gpu(
+        options.implementation,
+        functools.partial(fused.row_terms, options),
+        lambda x: _run_chunks(options, x, Seeds(), {}, None)[0],
+        operands,
+    )
+
+
 def _forward(options: Options, operands: LinearOperands, wanted: Wanted) -> tuple[Loss, _Saved]:
     # A scalar's gradients are the same for any cotangent but for a factor, so take them now, while
     # each chunk's logits exist. No product is then computed twice.
@@ -237,14 +247,10 @@ def _forward(options: Options, operands: LinearOperands, wanted: Wanted) -> tupl
     boost = _boost(operands, Seeds())
     early = wanted if is_scalar else {}
 
-    def by_chunks() -> tuple[Terms, _Gradients]:
-        return _run_chunks(options, operands, Seeds(boost), early, logits)
-
-    if early or (wanted and logits):
-        terms, gradients = by_chunks()
+    if early or (wanted and logits) or not fused.is_faster(options, operands):
+        terms, gradients = _run_chunks(options, operands, Seeds(boost), early, logits)
     else:
-        terms = fused.where_faster(options, operands, lambda: by_chunks()[0])
-        gradients = _Gradients()
+        terms, gradients = _fused_terms(options, operands), _Gradients()
     loss = from_logits.finish(options, operands.factors, terms)
     return loss, _Saved(operands, terms, gradients, boost, logits)
 

@@ -101,7 +101,7 @@ def with_aux(*model, **rest):
 def scored(hidden, embedding, bias, implementation):
     """Rounded in the same way for XLA, which is given float32."""
     hidden, embedding, bias = (x.astype(jnp.float16) for x in (hidden, embedding, bias))
-    with mock.patch.object(fused, "where_faster", lambda *call: fused.row_terms(*call[:2])):
+    with mock.patch.object(fused, "is_faster", lambda *_: True):
         return with_aux(
             hidden, embedding.T, head_bias=bias, chunk_size=1, implementation=implementation
         )

@@ -9,7 +9,16 @@ import pytest
 import test_cross_entropy as labelled
 import test_distillation as dense
 import test_top_k_distillation as listed
-from harness import FLOAT_TYPES, assert_accurate, assert_close, kernel_results, random
+from harness import (
+    FLOAT_TYPES,
+    assert_accurate,
+    assert_close,
+    kernel_results,
+    lowered_for_a_gpu,
+    random,
+)
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
 from operator_table import assert_trees_close
 
 import jax_ops
@@ -133,7 +142,7 @@ def test_distillation_with_biases():
 @pytest.mark.parametrize("has_options", [False, True])
 def test_the_fused_product(monkeypatch, has_options, dtype, rows, classes, width, heads):
     """Small whole numbers make the logits exact, so the loss from logits is the answer."""
-    monkeypatch.setattr(fused, "where_faster", lambda *call: fused.row_terms(*call[:2]))
+    monkeypatch.setattr(fused, "is_faster", lambda *_: True)
     jax.clear_caches()
     shapes = (rows, width), (width, classes), (classes,)
     hidden, head, bias = (
@@ -155,6 +164,24 @@ def test_the_fused_product(monkeypatch, has_options, dtype, rows, classes, width
     for results in kernel_results(jax.vmap(ours), hidden, head, bias):
         close = functools.partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-5, equal_nan=False)
         jax.tree.map(close, results, expected)
+    jax.clear_caches()
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_several_devices_do_not_copy_the_head_for_each_row(monkeypatch, axis_type):
+    monkeypatch.setattr(fused, "is_faster", lambda *_: True)
+    jax.clear_caches()
+    mesh = jax.sharding.AbstractMesh((4,), ("x",), (axis_type,))
+
+    def lowered(*shardings):
+        shapes = zip([(64, 8), (8, 24)], shardings or [None] * 2, strict=True)
+        operands = [jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=x) for shape, x in shapes]
+        loss = functools.partial(jax_ops.linear_cross_entropy, labels=np.zeros(64, int))
+        return lowered_for_a_gpu(jax.jit(loss).trace(*operands))
+
+    assert "jax_ops_linear_cross_entropy" in lowered()
+    text = lowered(NamedSharding(mesh, P("x")), NamedSharding(mesh, P()))
+    assert "jax_ops_cross_entropy" in text and "jax_ops_linear_cross_entropy" not in text
     jax.clear_caches()
 
 
