@@ -76,13 +76,20 @@ struct LossArgs {
 
 inline constexpr int kMaxFusedParts = 32;
 
-// The loss against labels, straight from 16-bit hidden states. It has no logits and no gradient.
+// The loss against labels, straight from 16-bit hidden states. It has no logits. Their gradient is
+// `student.grad` times each row's `grad_scale`, and only for bfloat16 (fused_gradient.cu).
 struct FusedLossArgs : LossArgs {
   int width;            // A multiple of 8.
   const void* hidden;   // [rows, width]
   Shared embedding;     // [classes, width]: the head, transposed.
   Shared bias;          // [classes] float32, or absent.
   float* label_logits;  // Workspace, [rows].
+
+  // With the gradient. All are [rows].
+  float* grad_scale;
+  const float* guesses;  // At the largest capped logit. A bad one costs only time.
+  float* shifts;         // Workspace: the guesses, or the largest logit where that is far from one.
+  bool is_repair;        // The product leaves out the rows whose guess was good.
 };
 
 // Null where the kernel is faster than XLA's product and a pass over the logits.

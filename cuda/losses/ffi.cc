@@ -84,6 +84,20 @@ Status LaunchWithWorkspace(Call& call, LossArgs args) {
   return call.Launch(LaunchLoss, args);
 }
 
+void ReadFusedGradient(Call& call, FusedLossArgs& args) {
+  constexpr DType kFloat = DType::kFloat32;
+  call.Require(args.student.type == DType::kBFloat16 && args.classes % 8 == 0 &&
+                   AreAligned(16, args.student.grad) && !args.label_smoothing.data,
+               "student_grad needs bfloat16, rows of whole 16 bytes and no label_smoothing");
+  args.guesses = static_cast<const float*>(call.Input("guesses", "", kFloat));
+  args.logsumexp_grad = call.OptionalInput("logsumexp_grad", "", kFloat);
+  args.grad_scale = static_cast<float*>(call.Output("grad_scale", "", kFloat));
+  args.peak = call.Workspace("peak", "", kFloat, true);
+  args.mass = call.Workspace("mass", "", kFloat, true);
+  args.shifts = static_cast<float*>(call.Workspace("shifts", "", kFloat, true));
+  call.Require(args.peak && args.mass && args.shifts, "peak, mass or shifts is missing");
+}
+
 }  // namespace
 
 Status Distillation(Call& call) {
@@ -117,13 +131,16 @@ Status LinearCrossEntropy(Call& call) {
   const DType type = call.FloatTypeOf("hidden");
   const void* const hidden = call.Input("hidden", "d", type);
   const Shared embedding = call.SharedInput("embedding", "vd", type);
-  FusedLossArgs args{
-      ReadLabelledRows(call, {.type = type, .soft_cap = call.Real("student_soft_cap")}),
-      call.SmallExtent('d'), hidden, embedding, call.SharedInput("bias", "v", DType::kFloat32)};
+  FusedLossArgs args{ReadLabelledRows(call, {.type = type,
+                                             .grad = call.OptionalOutput("student_grad", "v", type),
+                                             .soft_cap = call.Real("student_soft_cap")}),
+                     call.SmallExtent('d'), hidden, embedding,
+                     call.SharedInput("bias", "v", DType::kFloat32)};
   call.Require(args.rows < (1 << 30), "hidden must have fewer than 2^30 rows");
   call.Require(embedding.data, "embedding is missing");
   call.Require(SizeOf(type) == 2 && args.width % 8 == 0,
                "hidden must be of a 16-bit type, with a width that is a multiple of 8");
+  if (args.student.grad) ReadFusedGradient(call, args);
   args.partials = call.Workspace("partials", "pr", DType::kFloat32, true,
                                  {UpTo({'p', kMaxFusedParts}), {'r', kLossPartialSize}});
   args.label_logits =

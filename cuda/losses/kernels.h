@@ -15,5 +15,6 @@ cudaError_t LaunchFusedProduct(const FusedLossArgs& args, const Queue& queue);
 int CountHopperFusedParts(const FusedLossArgs& args, const Device& device);
 cudaError_t LaunchHopperFusedProduct(const FusedLossArgs& args, const Queue& queue);
 cudaError_t LaunchMergeParts(const FusedLossArgs& args, const Queue& queue);
+cudaError_t LaunchFusedGradient(const FusedLossArgs& args, const Queue& queue);
 
 }  // namespace jax_ops::losses

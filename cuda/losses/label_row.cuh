@@ -36,9 +36,9 @@ class LabelRow : public StudentRow<T> {
     AddLogits(m, x, [&](int i) { return first + i / N * stride + i % N; });
   }
 
-  // `class_of(i)` must rise with i.
+  // `class_of(i)` must rise with i. `keep` is AddExponentials's.
   template <int kCount>
-  __device__ void AddLogits(Moments& m, S (&x)[kCount], auto class_of) {
+  __device__ void AddLogits(Moments& m, S (&x)[kCount], auto class_of, auto... keep) {
     if (rebase.has_top) {
       const S before = m.top;
 #pragma unroll
@@ -50,7 +50,7 @@ class LabelRow : public StudentRow<T> {
       }
     }
     this->Cap(x);
-    this->AddExponentials(m, x);
+    this->AddExponentials(m, x, keep...);
     if (!rebase.has_total) return;
     const auto exists = [&](int i) { return 0 <= class_of(i) && class_of(i) < CountOwnClasses(); };
     if (exists(0) && exists(kCount - 1)) {
@@ -113,6 +113,21 @@ class LabelRow : public StudentRow<T> {
       for (S& value : grad) value = value * level_ - floor_;
     }
     this->StoreVector(part, index, x, grad, label_share_);
+  }
+
+  // With no smoothing and no entropy, the gradient by the capped logits is `scale` times
+  // exp((logit - shift) / temperature), but for the label, where it is `scale` times `at_label`.
+  struct Factored {
+    S scale, at_label;
+  };
+  __device__ Factored FactorGradient(S shift) const {
+    // A z-loss or the log-sum-exp's cotangent can cancel the level, of which the label needs some.
+    const S least = fabs(label_share_) / moments_.sum * S{0x1p-20};
+    const S level = fabs(level_) < least ? least : level_;
+    const S lift = Exp2((moments_.max - shift) * rebase.scale);
+    const S x = this->Capped(this->label_logit_);
+    const S own = Exp2((x - moments_.max) * rebase.scale) - (level == 0 ? 0 : label_share_ / level);
+    return {level / lift, own * lift * (this->HasCap() ? p_.b.CapSlope(x) : 1)};
   }
 
  private:

@@ -28,6 +28,9 @@ cudaError_t LaunchLoss(const LossArgs& args, const Queue& queue) {
 
 const char* WhyXlaIsFaster(const FusedLossArgs& args, const Device& device) {
   if (!kHasHopperKernels || !device.is_hopper()) return "XLA's products are faster on this GPU";
+  // The gradient takes five launches, and each cluster 256 rows.
+  if (args.student.grad && (args.rows < 1024 || args.rows * args.classes < (1 << 26)))
+    return "XLA's products are faster on a small chunk";
   return args.width > 2048 ? "XLA's products are faster on wide models" : nullptr;
 }
 
@@ -39,8 +42,13 @@ cudaError_t LaunchFusedLoss(const FusedLossArgs& given, const Queue& queue) {
     if (queue.device.is_hopper() && AreAligned(16, args.hidden, args.embedding.data))
       product = LaunchHopperFusedProduct, args.parts = CountHopperFusedParts(args, queue.device);
   }
-  const cudaError_t error = product(args, queue);
-  return error ? error : LaunchMergeParts(args, queue);
+  cudaError_t error = product(args, queue);
+  if (!error) error = LaunchMergeParts(args, queue);
+  if (error || !args.student.grad) return error;
+  error = LaunchFusedGradient(args, queue);
+  args.is_repair = true;
+  if (!error) error = product(args, queue);
+  return error ? error : LaunchFusedGradient(args, queue);
 }
 
 }  // namespace jax_ops

@@ -63,8 +63,9 @@ class StudentRow {
   }
 
   // Adds capped logits to all the moments of exponentials, and leaves them less the maximum.
+  // `keep(i, e)` gets each exponential.
   template <int kCount>
-  __device__ void AddExponentials(Moments& m, S (&x)[kCount]) {
+  __device__ void AddExponentials(Moments& m, S (&x)[kCount], auto... keep) {
     S max = m.max;
 #pragma unroll
     for (const S value : x) max = fmax(max, value);
@@ -78,11 +79,14 @@ class StudentRow {
     if (rebase.has_depth) {
       m.depth += SumOf<kCount>([&](int i) {
         const S e = Exp2(x[i] * rebase.scale);
-        return sum += e, e * Finite(x[i]);
+        return (keep(i, e), ..., (sum += e)), e * Finite(x[i]);
       });
     } else {
 #pragma unroll
-      for (const S value : x) sum += Exp2(value * rebase.scale);
+      for (int i = 0; i < kCount; ++i) {
+        const S e = Exp2(x[i] * rebase.scale);
+        (keep(i, e), ..., (sum += e));
+      }
     }
     lost_ = sum - ((m.sum + sum) - m.sum);
     m.sum += sum;

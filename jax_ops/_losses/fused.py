@@ -1,4 +1,4 @@
-"""Cross-entropy from hidden states where no gradient is due: one kernel, and no logits at all."""
+"""Cross-entropy from hidden states, by a kernel that makes the logits and never stores them."""
 
 import math
 from typing import Annotated, NamedTuple
@@ -7,13 +7,16 @@ import jax
 import jax.numpy as jnp
 
 from jax_ops._core.buffers import Buffer
-from jax_ops._core.primitive import Extents, Kernel
+from jax_ops._core.primitive import Extents, Kernel, Types
 from jax_ops._core.symbolic import is_static
-from jax_ops._losses import linear_reference, reference
+from jax_ops._losses import linear_reference
 from jax_ops._losses.arguments import Factors, LinearOperands, Operands, Options
-from jax_ops._losses.kernels import Results, term_types
+from jax_ops._losses.kernels import Results, Seeds, run_kernel, term_types
 from jax_ops._losses.models import Model
 from jax_ops._losses.reference import Terms
+
+# The largest logit is guessed so many nats above the label's. The kernel allows 38 either way.
+_GUESSED_LOSS = 30
 
 
 class _Inputs(NamedTuple):
@@ -22,25 +25,46 @@ class _Inputs(NamedTuple):
     """XLA cancels the transpose of a tied head, and copies any other."""
     bias: Annotated[jax.Array | None, Buffer("v", shared=True)]
     factors: Factors
+    seeds: Seeds
+    guesses: Annotated[jax.Array | None, Buffer("")] = None
 
 
 def _row_reference(options: Options, inputs: _Inputs, _: Extents) -> Results:
-    hidden, embedding, bias, factors = inputs
-    hidden = jnp.where(factors.weights == 0, 0, hidden)
+    hidden, embedding, bias, factors, seeds, _guess = inputs
     logits = linear_reference.logits_of(Model(hidden[None], embedding.T, bias))[0]
-    terms = reference.row_terms(options, Operands(logits, None, factors))
-    return Results(None, terms.hard, *(terms.aux or ()))
+    operands = Operands(logits, None, factors)
+    results = run_kernel(options, operands, seeds, terms=True, gradients=["student"])
+    return results._replace(grad_scale=jnp.ones(()))
 
 
 _kernel = Kernel("jax_ops_linear_cross_entropy_v1", Results, _row_reference)
 
 
-def _inputs(operands: LinearOperands) -> _Inputs:
+def _inputs(operands: LinearOperands, seeds: Seeds) -> _Inputs:
     hidden, head, bias = operands.models[0]
     rows = range(hidden.ndim - 1)
-    factors = jax.tree.map(lambda x: jnp.expand_dims(x, rows[x.ndim :]), operands.factors)
+    by_row = jax.tree.map(lambda x: jnp.expand_dims(x, rows[x.ndim :]), (operands.factors, seeds))
     embedding, bias = jax.tree.map(lambda x: jnp.expand_dims(x, rows), (head.T, bias))
-    return _Inputs(hidden, embedding, bias, factors)
+    return _Inputs(hidden, embedding, bias, *by_row)
+
+
+def _guess_peaks(options: Options, chunk: LinearOperands) -> jax.Array:
+    (hidden, head, bias), labels = chunk.models[0], chunk.factors.labels
+    assert labels is not None
+    logits = (hidden.astype(jnp.float32) * jnp.take(head.T, labels, 0, mode="clip")).sum(-1)
+    logits += 0 if bias is None else jnp.take(bias, labels, mode="clip")
+    cap = options.student_soft_cap
+    logits = cap * jnp.tanh(logits / cap) if cap else logits
+    return logits + _GUESSED_LOSS * chunk.factors.temperature
+
+
+def _gradient_inputs(options: Options, chunk: LinearOperands, seeds: Seeds) -> _Inputs:
+    return _inputs(chunk, seeds)._replace(guesses=_guess_peaks(options, chunk))
+
+
+def _gradient_types(options: Options, operands: LinearOperands) -> Types:
+    types = term_types(options, operands.factors, jnp.float32)
+    return types | {"student_grad": operands.student_hidden.dtype, "grad_scale": jnp.float32}
 
 
 def is_faster(options: Options, operands: LinearOperands) -> bool:
@@ -51,9 +75,24 @@ def is_faster(options: Options, operands: LinearOperands) -> bool:
     if math.prod(rows) < 2 * width:  # A copy of the head would cost more than that pass.
         return False
     types = term_types(options, operands.factors, jnp.float32)
-    return _kernel.wins_here(options, jax.eval_shape(_inputs, operands), types)
+    return _kernel.wins_here(options, jax.eval_shape(_inputs, operands, Seeds()), types)
 
 
 def row_terms(options: Options, operands: LinearOperands) -> Terms:
     types = term_types(options, operands.factors, jnp.float32)
-    return _kernel(options._replace(implementation="cuda"), _inputs(operands), types).terms
+    return _kernel(options._replace(implementation="cuda"), _inputs(operands, Seeds()), types).terms
+
+
+def has_faster_gradient(options: Options, operands: LinearOperands, seeds: Seeds) -> bool:
+    """The same for `run_chunk`, where `is_faster`. The classes must have been padded."""
+    inputs = jax.eval_shape(
+        lambda x: _gradient_inputs(options, linear_reference.take_chunk(x, 0), Seeds()), operands
+    )
+    types = _gradient_types(options, operands)
+    return seeds.entropy_grad is None and _kernel.wins_here(options, inputs, types)
+
+
+def run_chunk(options: Options, chunk: LinearOperands, seeds: Seeds) -> Results:
+    """The terms, and the logits' gradient as `student_grad` times each row's `grad_scale`."""
+    inputs, types = _gradient_inputs(options, chunk, seeds), _gradient_types(options, chunk)
+    return _kernel(options._replace(implementation="cuda"), inputs, types)

@@ -75,6 +75,8 @@ class Results(NamedTuple):
     prediction: _Term = None
     student_grad: _Gradient = None
     teacher_grad: _Gradient = None
+    grad_scale: _Term = None
+    """Where present, it multiplies each row of `student_grad`."""
     peak: _Term = None
     mass: _Term = None
     """The softmax's sum, relative to the peak. With both, a gradient takes one pass."""

@@ -110,25 +110,31 @@ def _add_chunk(
     logits_grad: jax.Array | None,
     index: jax.Array,
     needs_loop: bool,
+    row_scale: jax.Array | None = None,
 ) -> tuple[jax.Array | None, ...]:
-    """Adds to the gradients of one model."""
+    """Adds to the gradients of one model. Any `row_scale` multiplies `logits_grad`."""
     if logits_grad is None:
         return totals
     hidden_total, head_total, bias_total = totals
     logits_grad, dtype = logits_grad.astype(model.head.dtype), sum_type(model.head)
     multiply = functools.partial(jnp.einsum, preferred_element_type=dtype)
+
+    def scaled(x: jax.Array) -> jax.Array:
+        return x if row_scale is None else x * row_scale[:, None]
+
     if hidden_total is not None:
-        rows = multiply("rv,dv->rd", logits_grad, model.head)
+        rows = scaled(multiply("rv,dv->rd", logits_grad, model.head))
         hidden_total = jax.lax.dynamic_update_index_in_dim(hidden_total, rows, index, 1)
 
     def add_head(total: jax.Array) -> jax.Array:
         form = multiply if total.dtype == dtype else product
-        return total + form("rd,rv->dv", model.hidden, logits_grad)
+        return total + form("rd,rv->dv", hidden, logits_grad)
 
     if head_total is not None:
+        hidden = scaled(model.hidden).astype(model.hidden.dtype)
         head_total = _in_a_loop(add_head, head_total) if needs_loop else add_head(head_total)
     if bias_total is not None:
-        bias_total += logits_grad.sum(0, dtype)
+        bias_total += scaled(logits_grad).sum(0, dtype)
     return hidden_total, head_total, bias_total
 
 
@@ -155,7 +161,7 @@ def _is_smaller_whole(options: Options, operands: LinearOperands, wanted: Wanted
 
 
 def _run_joined(
-    options: Options, operands: LinearOperands, seeds: Seeds, wanted: Wanted
+    options: Options, operands: LinearOperands, seeds: Seeds, wanted: Wanted, is_fused: bool
 ) -> tuple[Terms, _Gradients]:
     """`_run_chunks` with all rows in one."""
 
@@ -166,7 +172,7 @@ def _run_joined(
         return x.reshape(*operands.factors.weights.shape, *x.shape[2:])
 
     whole = reference.map_rows(join, operands)
-    terms, totals = _run_chunks(options, whole, jax.tree.map(join, seeds), wanted, None)
+    terms, totals = _run_chunks(options, whole, jax.tree.map(join, seeds), wanted, None, is_fused)
     by_row = {name: x for name, x in totals._asdict().items() if "hidden" in name}
     return jax.tree.map(divide, terms), totals._replace(**jax.tree.map(divide, by_row))
 
@@ -177,28 +183,42 @@ def _run_chunks(
     seeds: Seeds,
     wanted: Wanted,
     logits: list[jax.Array] | None,
+    is_fused: bool = False,
 ) -> tuple[Terms, _Gradients]:
     """The rows' terms, and the wanted gradients."""
     if _is_smaller_whole(options, operands, wanted):
-        return _run_joined(options, operands, seeds, wanted)
+        return _run_joined(options, operands, seeds, wanted, is_fused)
     classes = operands.student_head.shape[1]
     options, operands = _pad_classes(options, operands)
     models = {name.partition("_")[0] for name in wanted}
+    embedding = operands.student_head.T  # Outside any loop, since it may be a copy.
 
     def step(
         totals: _Gradients, index: jax.Array, needs_loop: bool = False
     ) -> tuple[_Gradients, Terms]:
         chunk = reference.take_chunk(operands, index)
-        results = run_kernel(
-            options,
-            Operands.of(logits or _logits(options, chunk), chunk.factors),
-            jax.tree.map(lambda x: x[:, index] if x.ndim else x, seeds),
-            terms=True,
-            gradients=models,
-            logits_are_spent=True,
-        )
+        own_seeds = jax.tree.map(lambda x: x[:, index] if x.ndim else x, seeds)
+        if is_fused:
+            chunk = chunk._replace(student_head=embedding.T)
+            results = fused.run_chunk(options, chunk, own_seeds)
+        else:
+            results = run_kernel(
+                options,
+                Operands.of(logits or _logits(options, chunk), chunk.factors),
+                own_seeds,
+                terms=True,
+                gradients=models,
+                logits_are_spent=True,
+            )
         totals = _Gradients(
-            *_add_chunk(totals[:3], chunk.models[0], results.student_grad, index, needs_loop),
+            *_add_chunk(
+                totals[:3],
+                chunk.models[0],
+                results.student_grad,
+                index,
+                needs_loop,
+                results.grad_scale,
+            ),
             *_add_chunk(totals[3:], chunk.models[-1], results.teacher_grad, index, needs_loop),
         )
         return totals, results.terms
@@ -228,12 +248,31 @@ def _boost(operands: LinearOperands, seeds: Seeds) -> jax.Array:
     return jax.lax.stop_gradient(_FLOAT16_GRADIENT_SIZE / jnp.where(size > 0, size, 1))
 
 
-def _fused_terms(options: Options, operands: LinearOperands) -> Terms:
+def _run_fastest(
+    options: Options,
+    operands: LinearOperands,
+    seeds: Seeds,
+    wanted: Wanted,
+    logits: list[jax.Array] | None,
+) -> tuple[Terms, _Gradients]:
+    """`_run_chunks`, or the same with the logits' product in a kernel."""
+    has_gradient = any(name.startswith("student") for name in wanted)
+    is_fused = not logits and fused.is_faster(options, operands)
+    if is_fused and has_gradient:
+        is_fused = fused.has_faster_gradient(*_pad_classes(options, operands), seeds)
+    if not is_fused:
+        return _run_chunks(options, operands, seeds, wanted, logits)
+
+    def shortcut(x: tuple[LinearOperands, Seeds]) -> tuple[Terms, _Gradients]:
+        if has_gradient:
+            return _run_chunks(options, *x, wanted, None, is_fused=True)
+        return fused.row_terms(options, x[0]), _Gradients()
+
     return on_one_gpu(
         options.implementation,
-        functools.partial(fused.row_terms, options),
-        lambda x: _run_chunks(options, x, Seeds(), {}, None)[0],
-        operands,
+        shortcut,
+        lambda x: _run_chunks(options, *x, wanted, None),
+        (operands, seeds),
     )
 
 
@@ -245,12 +284,8 @@ def _forward(options: Options, operands: LinearOperands, wanted: Wanted) -> tupl
         padded_options, padded = _pad_classes(options, operands)
         logits = _logits(padded_options, reference.take_chunk(padded, 0))
     boost = _boost(operands, Seeds())
-    early = wanted if is_scalar else {}
-
-    if early or (wanted and logits) or not fused.is_faster(options, operands):
-        terms, gradients = _run_chunks(options, operands, Seeds(boost), early, logits)
-    else:
-        terms, gradients = _fused_terms(options, operands), _Gradients()
+    early, kept = wanted if is_scalar else {}, logits if wanted else None
+    terms, gradients = _run_fastest(options, operands, Seeds(boost), early, kept)
     loss = from_logits.finish(options, operands.factors, terms)
     return loss, _Saved(operands, terms, gradients, boost, logits)
 
@@ -262,7 +297,7 @@ def _backward(
     if options.reduction == "none" or seeds.has_aux:
         boost = _boost(operands, seeds)
         boosted = jax.tree.map(lambda x: x * boost, seeds)
-        gradients, factor = _run_chunks(options, operands, boosted, wanted, logits)[1], 1 / boost
+        gradients, factor = _run_fastest(options, operands, boosted, wanted, logits)[1], 1 / boost
     else:
         assert seeds.cotangent is not None
         factor = seeds.cotangent / boost

@@ -10,7 +10,6 @@ import dataclasses
 import math
 from collections.abc import Callable
 from functools import partial
-from unittest import mock
 
 import emulator
 import harness
@@ -101,10 +100,18 @@ def with_aux(*model, **rest):
 def scored(hidden, embedding, bias, implementation):
     """Rounded in the same way for XLA, which is given float32."""
     hidden, embedding, bias = (x.astype(jnp.float16) for x in (hidden, embedding, bias))
-    with mock.patch.object(fused, "is_faster", lambda *_: True):
-        return with_aux(
-            hidden, embedding.T, head_bias=bias, chunk_size=1, implementation=implementation
-        )
+    return with_aux(
+        hidden, embedding.T, head_bias=bias, chunk_size=1, implementation=implementation
+    )
+
+
+def trained(hidden, embedding, implementation):
+    rounded = (x.astype(jnp.bfloat16) for x in (hidden, embedding.T))
+    options = {"logits_soft_cap": 2.0, "return_aux": True, "reduction": "none", "chunk_size": 2}
+    loss, aux = jax_ops.linear_cross_entropy(
+        *rounded, [5, -1, 299], **options, implementation=implementation
+    )
+    return loss, aux.logsumexp
 
 
 def listed(logits, **rest):
@@ -196,6 +203,7 @@ PROGRAMS = {
     "batch_fc-x-grad-alone": layers(9, 20, 20, constants=2),
     "cross_entropy": Program(with_aux, [(3, 17000)]),
     "linear_cross_entropy": Program(scored, [(3, 8), (9001, 8), (9001,)], "float16", constants=3),
+    "linear_cross_entropy-gradient": Program(trained, [(3, 8), (300, 8)], "bfloat16"),
     "top-k": Program(listed, [(3, 17000)]),
     "distillation-labels": Program(
         partial(labelled, temperature=2.0, student_soft_cap=3.0, teacher_soft_cap=2.0),
@@ -275,6 +283,7 @@ if __name__ == "__main__":
     jax.config.update("jax_traceback_in_locations_limit", 0)  # No file names in the programs.
     emulator.build()
     harness.use_emulator()
+    fused.is_faster = fused.has_faster_gradient = lambda *_: True  # At these small sizes too.
     for name, program in PROGRAMS.items():
         if not (FOLDER / f"{name}.bin").exists():
             save(program, FOLDER / f"{name}.bin")

@@ -343,3 +343,32 @@ def test_hopper_scores_many_rows_with_no_logits(cuda, gpu, rows):
         text = lower(cuda, score, shaped(rows, 768), shaped(50257, 768), gpu=gpu)[0]
     is_fused = (gpu, rows) == ("H100", 8192) and cuda.has_hopper_kernels
     assert ("jax_ops_linear_cross_entropy" in text) == is_fused == ("dot_general" not in text)
+
+
+@pytest.mark.parametrize(
+    ("change", "is_fused"),
+    [
+        ({}, True),
+        ({"z_loss": 1e-4, "logits_soft_cap": 30.0, "reduction": "none"}, True),
+        ({"label_smoothing": 0.1}, False),
+        ({"dtype": "float16"}, False),
+        ({"chunk_size": 512}, False),
+        ({"gpu": "A100"}, False),
+    ],
+    ids=str,
+)
+def test_hopper_trains_many_rows_with_no_pass_over_the_logits(cuda, change, is_fused):
+    options = dict(change)
+    gpu, dtype = options.pop("gpu", "H100"), options.pop("dtype", "bfloat16")
+
+    def loss(hidden, embedding):
+        labels = np.zeros(8192, int)
+        return jax_ops.linear_cross_entropy(hidden, embedding.T, labels, **options).sum()
+
+    operands = [jax.ShapeDtypeStruct((n, 768), dtype) for n in (8192, 50257)]
+    jax.clear_caches()
+    described = on_device(GPUS[gpu], cuda.plan)
+    with mock.patch.object(extension, "for_any_platform", lambda: described):
+        text = lower(cuda, jax.grad(loss, (0, 1)), *operands, gpu=gpu)[0]
+    is_fused &= cuda.has_hopper_kernels
+    assert ("grad_scale" in text) == is_fused == ("@jax_ops_cross_entropy" not in text)

@@ -75,6 +75,10 @@ def scored(hidden, embedding, **kw):
     )
 
 
+def trained(hidden, embedding, **kw):
+    return jax_ops.linear_cross_entropy(hidden, embedding.T, np.arange(len(hidden)) - 1, **kw)
+
+
 def top_k(x, **kw):
     ids = (np.arange(len(x))[:, None] + np.arange(40) * 225) % x.shape[1]
     return jax_ops.top_k_distillation_loss(x, np.full(ids.shape, -4.0), ids, **kw)
@@ -189,6 +193,7 @@ CASES = {
     ),
     "cross_entropy-short": (cross_entropy, [(300, 77)], "AnyRows"),
     "linear_cross_entropy": (scored, [(300, 72), (1001, 72)], "MergeParts"),
+    "linear_cross_entropy-gradient": (trained, [(1100, 72), (62001, 72)], "FusedGradient"),
     "top-k-long": (top_k, [(300, 9001)], "Cluster"),
     "top-k-short": (top_k, [(300, 77)], "AnyRows"),
     "pool-direct": pool((3, 9, 13, 16), 2, kernel="Spread"),

@@ -32,7 +32,7 @@ struct alignas(16) Tile {
   }
 };
 
-template <typename T>
+template <typename T, bool kHasGrad>
 __global__ void __launch_bounds__(kProductThreads)
     ProductKernel(const __grid_constant__ FusedProblem f) {
   auto& [hidden, embedding] = *reinterpret_cast<Tile<T>(*)[2]>(DynamicSharedMemory());
@@ -43,7 +43,11 @@ __global__ void __launch_bounds__(kProductThreads)
   const int first = owner * sharers + blockIdx.x / a.parts % row_tiles * kTile;
   const int part = blockIdx.x % a.parts;
   const int own = first + 16 * WarpIndex() + LaneIndex() / 4;
-  FusedRow<T> rows[] = {{f, own, end}, {f, own + 8, end}};
+  bool is_wanted = !a.is_repair;
+  for (int row = first; !is_wanted && row < min(first + kTile, end); ++row)
+    is_wanted = f.IsWanted(row);
+  if (!is_wanted) return;
+  FusedRow<T, kHasGrad> rows[] = {{f, own, end}, {f, own + 8, end}};
   for (int tile = f.FirstTile(part, kTile); tile < f.FirstTile(part + 1, kTile); ++tile) {
     float sums[kTile / 16][2][4] = {};
     for (int column = 0; column < a.width; column += kTile) {
@@ -69,6 +73,15 @@ __global__ void __launch_bounds__(kProductThreads)
 #pragma unroll
     for (int half = 0; half < 2; ++half)
       rows[half].template Add<kTile / 16>(sums, half, 0, tile * kTile);
+#pragma unroll
+    for (int i = 0; kHasGrad && i < kTile / 4; ++i) {
+      const int row = own + i % 2 * 8, column = tile * kTile + i / 2 * 8 + LaneIndex() % 4 * 2;
+      const float* const pair = sums[i / 4][i / 2 % 2] + i % 2 * 2;
+      if (row < end && column < a.classes) {
+        Vector<T, 2>::From(pair).Store(static_cast<T*>(a.student.grad) + int64_t{row} * a.classes +
+                                       column);
+      }
+    }
   }
   rows[0].Store(part), rows[1].Store(part);
 }
@@ -98,16 +111,18 @@ __global__ void __launch_bounds__(kThreads)
 cudaError_t LaunchFusedProduct(const FusedLossArgs& args, const Queue& queue) {
   const int64_t row_tiles =
       args.rows / args.embedding.repeat * CeilDiv(args.embedding.repeat, kTile);
-  return Launch(
-      "sm80/fused_product",
-      args.student.type == DType::kFloat16 ? ProductKernel<__half> : ProductKernel<__nv_bfloat16>,
-      {row_tiles * args.parts, kProductThreads, 2 * sizeof(Tile<__half>)}, queue,
-      FusedProblem(args));
+  return DispatchFusedProduct(args, [&]<typename T, bool kHasGrad>() {
+    return Launch("sm80/fused_product", ProductKernel<T, kHasGrad>,
+                  {row_tiles * args.parts, kProductThreads, 2 * sizeof(Tile<T>)}, queue,
+                  FusedProblem(args));
+  });
 }
 
 cudaError_t LaunchMergeParts(const FusedLossArgs& args, const Queue& queue) {
+  FusedProblem f(args);
+  f.problem.b.grad = nullptr;  // It makes only the rows' terms.
   return Launch("sm80/merge_parts", MergePartsKernel, {CeilDiv(args.rows, kWarps), kThreads}, queue,
-                FusedProblem(args));
+                f);
 }
 
 }  // namespace jax_ops::losses

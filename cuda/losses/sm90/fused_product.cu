@@ -14,11 +14,13 @@ namespace {
 constexpr int kConsumers = 2, kClusterSize = 2, kStages = 4;
 constexpr int kBlockRows = kConsumers * kTileRows, kClusterRows = kClusterSize * kBlockRows;
 constexpr int kTileClasses = 256, kLoadedClasses = kTileClasses / kClusterSize;
+// The epilogue takes so many groups of 16 classes at a time.
+constexpr int kGroups = 8, kStagedPanels = 16 * kGroups / kPanelColumns;
 // Clusters that run together take this many tiles of rows, which stay in L2.
 constexpr int kSectionTiles = 8;
 
 struct Params {
-  CUtensorMap hidden, embedding;
+  CUtensorMap hidden, embedding, grad;
   FusedProblem fused;
   int sharers;                 // The rows of one head.
   int owner_tiles, row_tiles;  // Of a cluster's rows: for one head, and in all.
@@ -29,6 +31,7 @@ struct Memory {
     char hidden[kConsumers][kPanelBytes];
     char embedding[kClusterSize][kLoadedClasses * 2 * kPanelColumns];
   } stages[kStages];
+  char staged[kConsumers][kStagedPanels][kPanelBytes];
   ptx::Barrier filled[kStages], freed[kStages];
 };
 
@@ -46,14 +49,14 @@ struct Job {
               tile = section + rest % members;
     owner = tile / params.owner_tiles, first_row = tile % params.owner_tiles * kClusterRows;
     part = rest / members, steps = CeilDiv(f.args.width, kPanelColumns);
-    bool has_weight = false;
+    bool is_wanted = false;
 #pragma unroll 4
     for (int i = 0; i < kClusterRows; i += kWarpSize) {
       const int row = min(first_row + i + LaneIndex(), params.sharers - 1);
-      has_weight |= HasWeight<float>(f.problem, owner * params.sharers + row);
+      is_wanted |= f.IsWanted(owner * params.sharers + row);
     }
     first_tile = Uniform(f.FirstTile(part, kTileClasses));
-    end_tile = Uniform(f.FirstTile(part + __any_sync(kAllLanes, has_weight), kTileClasses));
+    end_tile = Uniform(f.FirstTile(part + __any_sync(kAllLanes, is_wanted), kTileClasses));
   }
 };
 
@@ -77,12 +80,38 @@ __device__ void Load(const Params& params, const Job& job, Memory& m) {
   }
 }
 
+// Each warp stores its own 16 rows, and so waits for no other.
 template <typename T>
+__device__ __forceinline__ void StoreGroups(const Params& params, const Job& job, Memory& m,
+                                            int warp,
+                                            const ptx::ProductSums<kTileClasses / 16>& sums,
+                                            int first_group, int tile) {
+  const ptx::SharedAddress staged = ptx::ToShared(m.staged[warp / 4]);
+  if (LaneIndex() == 0) ptx::WaitForBoxReads();
+  __syncwarp();  // The last groups have left.
+  StageGroups<kGroups>(staged, [&](int g, uint32_t (&fragments)[4]) {
+    PackSums<T>(sums[first_group + g], fragments);
+  });
+  ptx::FenceAsyncProxy();
+  __syncwarp();  // These are written.
+  const int row = job.first_row + ptx::ClusterRank() * kBlockRows + 16 * warp;
+#pragma unroll
+  for (int panel = 0; panel < kStagedPanels; ++panel) {
+    const int column = tile * kTileClasses + 16 * first_group + panel * kPanelColumns;
+    if (LaneIndex() == 0) {
+      ptx::StoreBox(staged + panel * kPanelBytes + warp % 4 * 16 * 128, &params.grad,
+                    {column, row, job.owner, 0, 0});
+    }
+  }
+  __syncwarp();
+}
+
+template <typename T, bool kHasGrad>
 __device__ void Compute(const Params& params, const Job& job, Memory& m, int warp) {
   const int first = job.owner * params.sharers, end = first + params.sharers;
   const int own =
       first + job.first_row + ptx::ClusterRank() * kBlockRows + 16 * warp + LaneIndex() / 4;
-  FusedRow<T> rows[] = {{params.fused, own, end}, {params.fused, own + 8, end}};
+  FusedRow<T, kHasGrad> rows[] = {{params.fused, own, end}, {params.fused, own + 8, end}};
   const auto free = [&](int stage) {
     if (LaneIndex() < kClusterSize) m.freed[stage].ArriveInBlock(LaneIndex());
   };
@@ -113,15 +142,19 @@ __device__ void Compute(const Params& params, const Job& job, Memory& m, int war
     ptx::Pin(sums);
     free(place.index);
     place.Advance(kStages);
-    constexpr int kGroups = 8;
 #pragma unroll
-    for (int i = 0; i < 2 * kTileClasses / 16 / kGroups; ++i)
-      rows[i % 2].template Add<kGroups>(sums, i % 2, i / 2 * kGroups, tile * kTileClasses);
+    for (int group = 0; group < kTileClasses / 16; group += kGroups) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+        rows[half].template Add<kGroups>(sums, half, group, tile * kTileClasses);
+      if (kHasGrad) StoreGroups<T>(params, job, m, warp, sums, group, tile);
+    }
   }
   rows[0].Store(job.part), rows[1].Store(job.part);
+  if (kHasGrad && LaneIndex() == 0) ptx::WaitForBoxReads();
 }
 
-template <typename T>
+template <typename T, bool kHasGrad>
 __global__ void __launch_bounds__((kConsumers + 1) * kWarpgroupSize, 1)
     ProductKernel(const __grid_constant__ Params params) {
   auto& memory = *reinterpret_cast<Memory*>(PanelMemory());
@@ -141,7 +174,7 @@ __global__ void __launch_bounds__((kConsumers + 1) * kWarpgroupSize, 1)
     ptx::SyncCluster();
   } else {
     ptx::GrowRegisters<232>();
-    Compute<T>(params, Job(params), memory, warp - 4);
+    Compute<T, kHasGrad>(params, Job(params), memory, warp - 4);
     ptx::SyncCluster();  // No block leaves while the other may arrive at its barriers.
   }
 }
@@ -172,20 +205,25 @@ cudaError_t LaunchHopperFusedProduct(const FusedLossArgs& args, const Queue& que
                 .sharers = sharers,
                 .owner_tiles = CeilDiv(sharers, kClusterRows),
                 .row_tiles = CountRowTiles(args)};
-  const auto describe = [&](CUtensorMap& map, const void* array, int64_t rows, int box_rows) {
-    const int64_t row_bytes = 2 * int64_t{args.width}, bytes = rows * row_bytes;
-    return DescribePanels(queue, map, array, {args.width, rows, args.rows / sharers, 1, 1},
-                          {row_bytes, bytes, bytes, bytes}, {box_rows, 1, 1, 1});
+  const auto describe = [&](CUtensorMap& map, const void* array, int64_t rows, int64_t columns,
+                            int box_rows) {
+    const int64_t bytes = 2 * rows * columns;
+    return DescribePanels(queue, map, array, {columns, rows, args.rows / sharers, 1, 1},
+                          {2 * columns, bytes, bytes, bytes}, {box_rows, 1, 1, 1});
   };
-  cudaError_t error = describe(params.hidden, args.hidden, sharers, kBlockRows);
-  if (!error) error = describe(params.embedding, args.embedding.data, args.classes, kLoadedClasses);
+  cudaError_t error = describe(params.hidden, args.hidden, sharers, args.width, kBlockRows);
+  if (!error)
+    error =
+        describe(params.embedding, args.embedding.data, args.classes, args.width, kLoadedClasses);
+  if (!error && args.student.grad)
+    error = describe(params.grad, args.student.grad, sharers, args.classes, 16);
   if (error) return error;
   const Grid grid{int64_t{params.row_tiles} * args.parts * kClusterSize,
                   (kConsumers + 1) * kWarpgroupSize, sizeof(Memory)};
-  return LaunchInClusters(
-      "sm90/fused_product",
-      args.student.type == DType::kFloat16 ? ProductKernel<__half> : ProductKernel<__nv_bfloat16>,
-      grid, kClusterSize, queue, params);
+  return DispatchFusedProduct(args, [&]<typename T, bool kHasGrad>() {
+    return LaunchInClusters("sm90/fused_product", ProductKernel<T, kHasGrad>, grid, kClusterSize,
+                            queue, params);
+  });
 }
 
 }  // namespace jax_ops::losses
