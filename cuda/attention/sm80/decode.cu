@@ -221,8 +221,9 @@ cudaError_t LaunchDecodePieces(const DecodeArgs& args, const Queue& queue) {
         // Always exact: the products have time to spare.
         return LaunchTyped<WarpMma<T, kWidth, true, true, SwizzledRows>>(params, queue);
       } else {
-        return args.table.is_float8 ? LaunchTyped<Float8Mma<T, kWidth>>(params, queue)
-                                    : LaunchTyped<WarpMma<T, kWidth, false, false, SwizzledRows>>(params, queue);
+        return args.table.is_float8
+                   ? LaunchTyped<Float8Mma<T, kWidth>>(params, queue)
+                   : LaunchTyped<WarpMma<T, kWidth, false, false, SwizzledRows>>(params, queue);
       }
     };
     const int width = params.tiling.width;
