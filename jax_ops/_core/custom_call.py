@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -13,6 +13,7 @@ from jax.interpreters import mlir
 
 from jax_ops._core.call import Call, Slot
 from jax_ops._core.plan import Plan
+from jax_ops._core.sharding import mesh_axes
 from jax_ops._core.sums import sum_to
 from jax_ops._core.symbolic import is_static
 
@@ -20,10 +21,78 @@ Axis = int | str
 """A batch axis by its number, or a core axis by its letter."""
 
 
+class _Division(NamedTuple):
+    """What the compiler may divide among devices."""
+
+    rank: int = 0
+    """So many of the first batch axes."""
+    axes: str = ""
+    """These core axes."""
+    last_shards: int = 1
+    """The number of shards of the last batch axis divides this."""
+
+
 def lower(
     call: Call, plan: Plan, ctx: mlir.LoweringRuleContext, operands: Sequence[ir.Value]
 ) -> list[ir.Value]:
     """The workspace becomes further results, which nothing reads."""
+    given, wanted = (cast(list[ShapedArray], x) for x in (ctx.avals_in, ctx.avals_out))
+    batch, division = call.batch_shape(given), _find_division(call, wanted[0], count_devices(ctx))
+    if not _suits_folding(call, given, division.last_shards):
+        return _lower(call, plan, ctx, operands, division)
+
+    # The partitioner divides every operand alike, so a shared one is copied along any axis that it
+    # may divide. With the last batch axis as [shards, rest], it never divides the rest.
+    def folded(aval: ShapedArray) -> ShapedArray:
+        shape, last, shards = aval.shape, len(batch) - 1, division.last_shards
+        pair = (1, 1) if shape[last] == 1 else (shards, shape[last] // shards)
+        spec = tuple(aval.sharding.spec)
+        sharding = aval.sharding.update(spec=jax.P(*spec[: last + 1], None, *spec[last + 1 :]))
+        return aval.update((*shape[:last], *pair, *shape[last + 1 :]), sharding=sharding)
+
+    inner = ctx.replace(avals_in=list(map(folded, given)), avals_out=list(map(folded, wanted)))
+    results = _lower(call, plan, inner, list(map(_reshape, operands, inner.avals_in)), division)
+    return list(map(_reshape, results, wanted))
+
+
+def _find_division(call: Call, result: ShapedArray, devices: int) -> _Division:
+    """An Explicit mesh shows in the first result's type what is divided."""
+    axes, mesh = call.results[0].axes, result.sharding.mesh
+    rank = result.ndim - len(axes)
+    if devices == 1:
+        return _Division()
+    if mesh.empty or mesh.auto_axes:
+        return _Division(rank, call.shardable, devices)
+    shards = [math.prod(mesh.shape[x] for x in mesh_axes(entry)) for entry in result.sharding.spec]
+    return _Division(
+        max((i + 1 for i in range(rank) if shards[i] > 1), default=0),
+        "".join(axis for axis in call.shardable if shards[rank + axes.index(axis)] > 1),
+        shards[rank - 1] if rank else 1,
+    )
+
+
+def _suits_folding(call: Call, avals: Sequence[ShapedArray], shards: int) -> bool:
+    batch = call.batch_shape(avals)
+    if not (batch and is_static(*batch, *dict(call.extents).values())) or batch[-1] % shards:
+        return False
+    pairs = zip(call.operands, avals, strict=True)
+    return batch[-1] > shards > 1 and any(
+        x.shared and x.axes and aval.shape[len(batch) - 1] == 1 for x, aval in pairs
+    )
+
+
+def _reshape(value: ir.Value, like: Any) -> ir.Value:
+    element = ir.RankedTensorType(value.type).element_type
+    return stablehlo.reshape(ir.RankedTensorType.get(like.shape, element), value)
+
+
+def _lower(
+    call: Call,
+    plan: Plan,
+    ctx: mlir.LoweringRuleContext,
+    operands: Sequence[ir.Value],
+    division: _Division,
+) -> list[ir.Value]:
     given_avals, wanted = (cast(list[ShapedArray], x) for x in (ctx.avals_in, ctx.avals_out))
     batch = call.batch_shape(given_avals)
     outputs = (*call.results, *plan.workspace)
@@ -32,7 +101,7 @@ def lower(
     partitioned = count_devices(ctx) > 1
     # The partitioner divides leading axes only. So shardable core axes are listed right after the
     # batch axes, with a layout that keeps them where they are in memory: XLA then makes no copy.
-    hoisted = call.shardable if partitioned else ""
+    hoisted = division.axes
     extents: dict[Axis, int] = dict([*enumerate(batch), *plan.extents.items(), *call.extents])
     batch_axes: list[Axis] = [*range(len(batch))]
     own = {x.name: [*batch_axes, *x.axes] for x in (*call.operands, *outputs)}
@@ -42,10 +111,11 @@ def lower(
     listed = {name: leading + [a for a in stored[name] if a not in leading] for name in names}
 
     def listed_aval(slot: Slot, shape: tuple[int, ...] = ()) -> ShapedArray:
-        # The partitioner divides every operand alike, so there a shared one must be whole too.
-        if slot.shared and not partitioned and _is_prefix(shape, batch):
-            return ShapedArray(shape, slot.dtype)
-        return ShapedArray(tuple(extents[axis] for axis in listed[slot.name]), slot.dtype)
+        whole = [extents[axis] for axis in listed[slot.name]]
+        if slot.shared and shape:  # Handlers take size 1 only in the last batch axes.
+            rank = max([division.rank, *(i + 1 for i in range(len(batch)) if shape[i] != 1)])
+            whole[rank : len(batch)] = shape[rank : len(batch)]
+        return ShapedArray(tuple(whole), slot.dtype)
 
     def positions(axes: Sequence[Axis], among: list[Axis]) -> list[int]:
         return [among.index(axis) for axis in axes]
@@ -62,7 +132,9 @@ def lower(
         attributes["preload"] = 1
     extra_attributes = {}
     if partitioned:
-        extra_attributes = _sharding_attributes(listed, operand_names, leading, extents)
+        extra_attributes = _sharding_attributes(
+            listed, operand_names, [*avals_in, *avals_out], leading, batch_axes[division.rank :]
+        )
     results = jax.ffi.ffi_lowering(
         call.target,
         operand_layouts=layouts(operand_names),
@@ -124,14 +196,6 @@ def _has_several_devices(ctx: mlir.LoweringRuleContext) -> bool:
     return (count_devices(ctx) if mesh is None else mesh.size) > 1
 
 
-def _is_prefix(shape: Sequence[int], batch: Sequence[int]) -> bool:
-    """Whether `shape` has the first batch axes whole and the others of size 1."""
-    return any(
-        tuple(shape[: len(batch)]) == (*batch[:whole], *[1] * (len(batch) - whole))
-        for whole in range(len(batch) + 1)
-    )
-
-
 def _rearrange(
     ctx: mlir.LoweringRuleContext,
     value: ir.Value,
@@ -159,11 +223,21 @@ def _rearrange(
 def _sharding_attributes(
     axes: Mapping[str, list[Axis]],
     operands: Sequence[str],
+    avals: Sequence[ShapedArray],
     leading: list[Axis],
-    extents: Mapping[Axis, int],
+    undivided: list[Axis],
 ) -> dict[str, ir.Attribute]:
     """Says, to both Shardy and the partitioner, that only the `leading` axes may be divided."""
-    labels = list(dict.fromkeys(label for buffer in axes.values() for label in buffer))
+    # Where a shared buffer has size 1, that axis is another factor.
+    shapes = dict(zip(axes, (aval.shape for aval in avals), strict=True))
+    axes = {
+        name: [
+            "1" if a in undivided and n == 1 else a for a, n in zip(x, shapes[name], strict=True)
+        ]
+        for name, x in axes.items()
+    }
+    extents = {a: n for name in axes for a, n in zip(axes[name], shapes[name], strict=True)}
+    labels = list(extents)
     # Shardy's factors are named i to z, then z_1 and on.
     factor = {a: chr(ord("i") + i) if i < 18 else f"z_{i - 17}" for i, a in enumerate(labels)}
 
@@ -172,7 +246,9 @@ def _sharding_attributes(
 
     results = [name for name in axes if name not in operands]
     sizes = ", ".join(f"{factor[label]}={extents[label]}" for label in labels)
-    whole = ", ".join(factor[label] for label in labels if label not in leading)
+    whole = ", ".join(
+        factor[label] for label in labels if label in undivided or label not in leading
+    )
     rule = (
         f"#sdy.op_sharding_rule<({mappings(operands)})->({mappings(results)}) {{{sizes}}}"
         f"{f' need_replication={{{whole}}}' if whole else ''}, custom>"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,9 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import HAS_GPU
+from harness import HAS_GPU, random
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from meshes import Divided
 from operator_table import (
     BY_INSTANCES,
     OPERATORS,
@@ -66,6 +68,39 @@ def test_sharded_jit_gathers_nothing(operator):
 def test_sharded_instances_gather_nothing(operator):
     programs = check_sharded_jit(operator, AXIS_TYPES, 8)
     assert_gathers_nothing(programs, "jax_ops_batch_fc_backward")
+
+
+@pytest.mark.parametrize(
+    ("way", "batch", "heads", "local_bias"),
+    [
+        ("explicit", 6, "x", "1,1,2"),
+        ("explicit", 6, None, "1,1"),
+        ("auto", 12, "x", "2,1,2"),
+        ("auto", 6, "x", "3,2"),
+    ],
+)
+def test_the_copies_of_a_bias_that_sequences_and_heads_share(way, batch, heads, local_bias):
+    """The axes before its own are the batch, which may be folded in two, and any key heads."""
+
+    def attend(q, bias, implementation, axis_name=None):
+        return jax_ops.dot_product_attention(q, q, q, bias, implementation=implementation)
+
+    spec = P("data", None, heads)
+    operands = [((batch, 7, 4, 4), spec), (random(1, (7, 7)), P())]
+    program = Divided(attend, operands, spec).check(way, data=2, x=2)
+    assert_gathers_nothing([program], "jax_ops_attention_backward")
+    assert set(re.findall(r"custom-call.*f32\[([\d,]+),7,7\]", program)) == {local_bias}
+
+
+@pytest.mark.parametrize("way", ["explicit", "auto"])
+def test_the_gradient_of_a_bias_that_a_folded_batch_shares(way):
+    def attend(q, bias, implementation, axis_name=None):
+        return jax_ops.dot_product_attention(q, q, q, bias, implementation=implementation)
+
+    spec = P("data", None, "x")
+    operands = [((12, 7, 2, 4), spec), ((2, 7, 7), P("x"))]
+    program = Divided(attend, operands, spec).check(way, data=2, x=2)
+    assert_gathers_nothing([program], "jax_ops_attention_backward")
 
 
 @pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")

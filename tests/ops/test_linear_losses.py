@@ -185,6 +185,20 @@ def test_several_devices_do_not_copy_the_head_for_each_row(monkeypatch, axis_typ
     jax.clear_caches()
 
 
+def test_a_head_that_only_an_inner_vmap_maps_is_not_copied_for_each_row(monkeypatch):
+    monkeypatch.setattr(fused, "is_faster", lambda *_: True)
+    jax.clear_caches()
+    loss = functools.partial(
+        jax_ops.linear_cross_entropy, labels=np.arange(5), implementation="cuda"
+    )
+    mapped = jax.jit(jax.vmap(jax.vmap(loss, (None, 0)), (0, None)))
+    hidden, heads = (random(0, x).round().astype("bfloat16") for x in [(2, 5, 8), (3, 8, 24)])
+    assert "2x3x1x1x24x8xbf16" in mapped.lower(hidden, heads).as_text()
+    expected = [[loss(x, head) for head in heads] for x in hidden]
+    assert_close(mapped(hidden, heads), expected)
+    jax.clear_caches()
+
+
 @pytest.fixture
 def loss(implementation):
     with jax.default_matmul_precision("highest"):
