@@ -13,7 +13,7 @@ from jax.interpreters import mlir
 
 from jax_ops._core.call import Call, Slot
 from jax_ops._core.plan import Plan
-from jax_ops._core.sharding import mesh_axes
+from jax_ops._core.sharding import count_shards, mesh_axes
 from jax_ops._core.sums import sum_to
 from jax_ops._core.symbolic import is_static
 
@@ -63,7 +63,7 @@ def _find_division(call: Call, result: ShapedArray, devices: int) -> _Division:
         return _Division()
     if mesh.empty or mesh.auto_axes:
         return _Division(rank, call.shardable, devices)
-    shards = [math.prod(mesh.shape[x] for x in mesh_axes(entry)) for entry in result.sharding.spec]
+    shards = [count_shards(mesh, mesh_axes(entry)) for entry in result.sharding.spec]
     return _Division(
         max((i + 1 for i in range(rank) if shards[i] > 1), default=0),
         "".join(axis for axis in call.shardable if shards[rank + axes.index(axis)] > 1),

@@ -1,6 +1,5 @@
 """Says what each jax_ops call in a function will run."""
 
-import math
 from collections.abc import Callable, Iterator
 from typing import cast
 
@@ -14,6 +13,7 @@ from jax.interpreters import partial_eval as pe
 from jax_ops._core import plan
 from jax_ops._core.call import Call
 from jax_ops._core.dispatch import ON_XLA, PREFIX
+from jax_ops._core.sharding import count_shards
 from jax_ops._core.shortcut import Ways
 
 
@@ -82,7 +82,7 @@ def _kernels(equation: JaxprEqn) -> Iterator[str]:
         programs = [next(x for x, names in pairs if not names or _platform() in names)]
     if isinstance(ways := equation.params.get("ways"), Ways):
         mesh = cast(ShapedArray, equation.outvars[0].aval).sharding.mesh
-        devices = math.prod(n for name, n in mesh.shape.items() if name not in mesh.manual_axes)
+        devices = count_shards(mesh, (*mesh.auto_axes, *mesh.explicit_axes))
         programs = [ways.choose(_platform(), devices).jaxpr]
     for inner in programs:
         for other in inner.eqns:

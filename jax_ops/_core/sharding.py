@@ -49,15 +49,19 @@ def free_auto_axes(mesh: jax.sharding.AbstractMesh) -> tuple[str, ...]:
     return mesh.auto_axes
 
 
+def count_shards(mesh: jax.sharding.AbstractMesh, names: Sequence[str]) -> int:
+    return math.prod(mesh.shape[name] for name in names)
+
+
 def count_possible_shards(x: jax.Array, axis: int) -> int:
     """Among how many devices the compiler may divide an axis, as far as tracing can tell."""
     mesh = mesh_of(x)
-    return math.prod(mesh.shape[name] for name in mesh.auto_axes) * count_explicit_shards(x, axis)
+    return count_shards(mesh, mesh.auto_axes) * count_explicit_shards(x, axis)
 
 
 def count_explicit_shards(x: jax.Array, axis: int) -> int:
     sharding = jax.typeof(x).sharding
-    return math.prod(sharding.mesh.shape[name] for name in mesh_axes(sharding.spec[axis]))
+    return count_shards(sharding.mesh, mesh_axes(sharding.spec[axis]))
 
 
 def mesh_axes(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:

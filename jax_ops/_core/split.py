@@ -6,7 +6,6 @@ alone, so that the compiler still divides the batch and the heads.
 """
 
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -15,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from jax_ops._core.sharding import mesh_axes, mesh_of
+from jax_ops._core.sharding import count_shards, mesh_axes, mesh_of
 from jax_ops._core.symbolic import is_static
 
 AxisName = str | Sequence[str] | None
@@ -41,7 +40,7 @@ class Split:
             names = mesh_axes(jax.typeof(x).sharding.spec[axis])
         else:
             names = _parse_names(axis_name, mesh)
-        count = math.prod(mesh.shape[name] for name in names)
+        count = count_shards(mesh, names)
         if names and names[0] in mesh.manual_axes:
             if not is_static(x.shape[axis]):
                 raise ValueError(f"axis_name needs an axis of static size, got {x.shape[axis]}")
