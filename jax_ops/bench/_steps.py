@@ -56,12 +56,13 @@ def _first_state(model: Model) -> Any:
 
 def _lower_step(model: Model, loss: Function) -> jax.stages.Lowered:
     """One step of Adam, which updates its state in place."""
+    import optax
 
     def step(state: Any, frozen: Any, batch: Any) -> tuple[Any, jax.Array]:
         weights, moments = state
         value, gradients = jax.value_and_grad(loss)(weights, frozen, batch)
         updates, moments = _optimizer(model).update(gradients, moments)
-        return (jax.tree.map(jnp.add, weights, updates), moments), value
+        return (optax.apply_updates(weights, updates), moments), value
 
     state = jax.eval_shape(lambda: _first_state(model))
     return jax.jit(step, donate_argnums=0).lower(state, model.frozen, model.batch(0))
