@@ -70,6 +70,10 @@ def test_sharded_instances_gather_nothing(operator):
     assert_gathers_nothing(programs, "jax_ops_batch_fc_backward")
 
 
+def attend_with_bias(q, bias, implementation, axis_name=None):
+    return jax_ops.dot_product_attention(q, q, q, bias, implementation=implementation)
+
+
 @pytest.mark.parametrize(
     ("way", "batch", "heads", "local_bias"),
     [
@@ -82,24 +86,18 @@ def test_sharded_instances_gather_nothing(operator):
 def test_the_copies_of_a_bias_that_sequences_and_heads_share(way, batch, heads, local_bias):
     """The axes before its own are the batch, which may be folded in two, and any key heads."""
 
-    def attend(q, bias, implementation, axis_name=None):
-        return jax_ops.dot_product_attention(q, q, q, bias, implementation=implementation)
-
     spec = P("data", None, heads)
     operands = [((batch, 7, 4, 4), spec), (random(1, (7, 7)), P())]
-    program = Divided(attend, operands, spec).check(way, data=2, x=2)
+    program = Divided(attend_with_bias, operands, spec).check(way, data=2, x=2)
     assert_gathers_nothing([program], "jax_ops_attention_backward")
     assert set(re.findall(r"custom-call.*f32\[([\d,]+),7,7\]", program)) == {local_bias}
 
 
 @pytest.mark.parametrize("way", ["explicit", "auto"])
 def test_the_gradient_of_a_bias_that_a_folded_batch_shares(way):
-    def attend(q, bias, implementation, axis_name=None):
-        return jax_ops.dot_product_attention(q, q, q, bias, implementation=implementation)
-
     spec = P("data", None, "x")
     operands = [((12, 7, 2, 4), spec), ((2, 7, 7), P("x"))]
-    program = Divided(attend, operands, spec).check(way, data=2, x=2)
+    program = Divided(attend_with_bias, operands, spec).check(way, data=2, x=2)
     assert_gathers_nothing([program], "jax_ops_attention_backward")
 
 

@@ -11,16 +11,8 @@ from harness import kernel_results, random
 from test_linear_losses import CLASSES, ROWS, check
 
 import jax_ops
-from jax_ops._losses import fused
 
-
-@pytest.fixture(autouse=True)
-def _at_any_size(monkeypatch):
-    for name in ("is_faster", "has_faster_gradient"):
-        monkeypatch.setattr(fused, name, lambda *_: True)
-    jax.clear_caches()
-    yield
-    jax.clear_caches()
+pytestmark = pytest.mark.usefixtures("fused_at_any_size")
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from jax.sharding import PartitionSpec as P
 from operator_table import assert_trees_close
 
 import jax_ops
-from jax_ops._losses import arguments, fused
+from jax_ops._losses import arguments
 
 ROWS, CLASSES = (3, 21), 203
 
@@ -140,10 +140,8 @@ def test_distillation_with_biases():
     [("bfloat16", 300, 1003, 72, 1), ("float16", 70, 8300, 16, 2), ("bfloat16", 5, 1, 8, 1)],
 )
 @pytest.mark.parametrize("has_options", [False, True])
-def test_the_fused_product(monkeypatch, has_options, dtype, rows, classes, width, heads):
+def test_the_fused_product(fused_at_any_size, has_options, dtype, rows, classes, width, heads):
     """Small whole numbers make the logits exact, so the loss from logits is the answer."""
-    monkeypatch.setattr(fused, "is_faster", lambda *_: True)
-    jax.clear_caches()
     shapes = (rows, width), (width, classes), (classes,)
     hidden, head, bias = (
         random(i, (heads, *x)).round().astype(dtype) for i, x in enumerate(shapes)
@@ -164,13 +162,10 @@ def test_the_fused_product(monkeypatch, has_options, dtype, rows, classes, width
     for results in kernel_results(jax.vmap(ours), hidden, head, bias):
         close = functools.partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-5, equal_nan=False)
         jax.tree.map(close, results, expected)
-    jax.clear_caches()
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-def test_several_devices_do_not_copy_the_head_for_each_row(monkeypatch, axis_type):
-    monkeypatch.setattr(fused, "is_faster", lambda *_: True)
-    jax.clear_caches()
+def test_several_devices_do_not_copy_the_head_for_each_row(fused_at_any_size, axis_type):
     mesh = jax.sharding.AbstractMesh((4,), ("x",), (axis_type,))
 
     def lowered(*shardings):
@@ -182,12 +177,9 @@ def test_several_devices_do_not_copy_the_head_for_each_row(monkeypatch, axis_typ
     assert "jax_ops_linear_cross_entropy" in lowered()
     text = lowered(NamedSharding(mesh, P("x")), NamedSharding(mesh, P()))
     assert "jax_ops_cross_entropy" in text and "jax_ops_linear_cross_entropy" not in text
-    jax.clear_caches()
 
 
-def test_a_head_that_only_an_inner_vmap_maps_is_not_copied_for_each_row(monkeypatch):
-    monkeypatch.setattr(fused, "is_faster", lambda *_: True)
-    jax.clear_caches()
+def test_a_head_that_only_an_inner_vmap_maps_is_not_copied_for_each_row(fused_at_any_size):
     loss = functools.partial(
         jax_ops.linear_cross_entropy, labels=np.arange(5), implementation="cuda"
     )
@@ -196,7 +188,6 @@ def test_a_head_that_only_an_inner_vmap_maps_is_not_copied_for_each_row(monkeypa
     assert "2x3x1x1x24x8xbf16" in mapped.lower(hidden, heads).as_text()
     expected = [[loss(x, head) for head in heads] for x in hidden]
     assert_close(mapped(hidden, heads), expected)
-    jax.clear_caches()
 
 
 @pytest.fixture
