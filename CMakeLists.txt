@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.26)
 project(jax_ops LANGUAGES CXX)
 
 option(JAX_OPS_STRICT "Fail on compiler warnings and register spills" OFF)
+option(JAX_OPS_WITH_HOPPER "Build the sm90/ folders even if the architectures leave out 90" OFF)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
              OPTIONAL_COMPONENTS Development.SABIModule)
@@ -103,7 +104,7 @@ nanobind_add_module(_cuda STABLE_ABI NOMINSIZE ${sources})
 configure_target(_cuda)
 target_compile_options(_cuda PRIVATE ${later_code})
 
-if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90")
+if(JAX_OPS_WITH_HOPPER OR CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90")
   add_library(hopper OBJECT ${hopper_sources})
   configure_target(hopper)
   set_target_properties(hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
