@@ -38,6 +38,16 @@ struct Model {
     read(length, p.lengths, p.lengths_repeat), read(offset, p.offsets, p.offsets_repeat);
     read(weight, p.weights, p.weights_repeat);
   }
+
+  __device__ static void Prefetch(const Params& p, int element, int index) {
+    if (index >= p.models) return;
+    const auto fetch = [&](size_t size, const Shared& array, const Divisor& repeat) {
+      const int64_t at = int64_t{repeat.Divide(element)} * p.models + index;
+      if (array.data) ptx::PrefetchToL2(static_cast<const char*>(array.data) + at * size);
+    };
+    fetch(4, p.lengths, p.lengths_repeat), fetch(4, p.offsets, p.offsets_repeat);
+    fetch(sizeof(S), p.weights, p.weights_repeat);
+  }
 };
 
 template <typename T>
@@ -53,6 +63,7 @@ __global__ void __launch_bounds__(MostSmallModels(sizeof(Sum<T>)))
   const BlockTeam<T> team(p.layout, static_cast<const T*>(p.logits) + base, size);
   Model<S> next(p, element, threadIdx.x);
   team.Prefetch();
+  Model<S>::Prefetch(p, element, blockDim.x + threadIdx.x * 8);  // Those of the later rounds.
   if (p.means || p.total) team.KeepSigmoids();
   team.Sync();  // Every sigmoid is kept.
 
@@ -74,13 +85,14 @@ __global__ void __launch_bounds__(MostSmallModels(sizeof(Sum<T>)))
     const auto place = [&](int position) { return min(max(position - origin, 0), size); };
     const bool has_logits = is_valid && count > 0;
     const int begin = has_logits ? place(offset) : 0, end = has_logits ? place(offset + count) : 0;
-    const S share = has_logits ? model.weight / count : 0;
-    if (index >= p.models) continue;
-    if (p.logits_grad) team.PutModel(index, begin, end, cotangent * share);
-    if (!p.means && !p.total) continue;
-    const S sum = is_valid ? team.SumSigmoids(begin, end) : kNaN<S>;
-    if (p.means) parts[(int64_t{element} * p.models + index) * p.slices] = sum;
-    if (begin < end || !is_valid) terms += share * sum;
+    S share = 0, sum = is_valid ? 0 : kNaN<S>;
+    if (begin < end) {
+      share = model.weight / count;
+      if (p.means || p.total) sum = team.SumSigmoids(begin, end);
+    }
+    if (p.logits_grad) team.PutModel(index, index < p.models, begin, end, cotangent * share);
+    if (p.means && index < p.models) parts[(int64_t{element} * p.models + index) * p.slices] = sum;
+    terms += share * sum;
   }
   if (p.total) {
     terms = team.Total(terms);

@@ -31,13 +31,13 @@ __global__ void __launch_bounds__(Owner::kTeams == 1 ? MostSmallModels(sizeof(Su
   team.Prefetch();
   const int index = team.thread() >> lanes_log2;
   SmallModel<S> model(p, element, index, team.thread() == index << lanes_log2, exists);
-  if (p.HasMeans()) team.KeepSigmoids();
   model.Place([&](int value) { return team.Scan(value); });
+  if (p.HasMeans()) team.KeepSigmoids();
   team.Sync();  // Every sigmoid is kept.
   const S sum = p.HasMeans() ? team.SumSigmoids(model.begin, model.end, 1 << lanes_log2) : 0;
   const S scale = model.Finish(sum, [&](S value) { return team.Total(value); });
   if (!p.logits_grad) return;
-  if (model.leads()) team.PutModel(index, model.begin, model.end, scale);
+  team.PutModel(index, model.leads(), model.begin, model.end, scale);
   team.StoreGradient(static_cast<T*>(p.logits_grad) + int64_t{element} * size, exists);
 }
 

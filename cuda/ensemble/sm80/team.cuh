@@ -9,6 +9,7 @@
 #include "common/math.cuh"
 #include "common/reduce.cuh"
 #include "common/vector.cuh"
+#include "ensemble/api.h"
 
 namespace jax_ops::ensemble {
 
@@ -19,6 +20,13 @@ inline constexpr int kSharedBlockThreads = 256;
 struct alignas(4) Range {
   uint16_t begin, count;
 };
+
+// A bit for each of a block's stretches: the logits that a warp takes at once.
+inline constexpr int kStretch = kRun * kWarpSize;
+struct Stretches {
+  unsigned halves[2];
+};
+static_assert(MostSmallLogits(4) <= 64 * kStretch && MostSliceLogits(4) <= 64 * kStretch);
 
 // Each lane gives a row of a matrix of bits, and gets a column.
 __device__ inline unsigned TransposeBits(unsigned row) {
@@ -61,7 +69,9 @@ class Team {
   static TeamLayout LayOut(int size, int models) {
     const int padded = RoundUp(size, kRun * kLanes);
     return {padded, models,
-            RoundUp<int>((CountSums(padded) + models) * sizeof(S) + models * sizeof(Range), 16)};
+            RoundUp<int>((CountSums(padded) + models) * sizeof(S) + models * sizeof(Range) +
+                             kIsBlock * CeilDiv(models, kWarpSize) * sizeof(Stretches),
+                         16)};
   }
 
   __device__ static int local() { return kIsBlock ? 0 : threadIdx.x / kLanes; }
@@ -139,20 +149,27 @@ class Team {
     return sum;
   }
 
-  // A model's logits, and what their slopes are multiplied by.
-  __device__ void PutModel(int model, int begin, int end, S scale) const {
-    scales()[model] = scale;
-    ranges()[model] = {static_cast<uint16_t>(begin), static_cast<uint16_t>(end - begin)};
+  // A model's logits, and what their slopes are multiplied by. The whole warp calls this; in a
+  // block, with 32 consecutive models.
+  __device__ void PutModel(int model, bool exists, int begin, int end, S scale) const {
+    if (exists) {
+      scales()[model] = scale;
+      ranges()[model] = {static_cast<uint16_t>(begin), static_cast<uint16_t>(end - begin)};
+    }
+    if (!kIsBlock) return;
+    const uint64_t own = exists && begin < end ? (uint64_t{2} << (end - 1) / kStretch) -
+                                                     (uint64_t{1} << begin / kStretch)
+                                               : 0;
+    const Stretches all{__reduce_or_sync(kAllLanes, own), __reduce_or_sync(kAllLanes, own >> 32)};
+    if (exists && LaneIndex() == 0) stretches()[model / kWarpSize] = all;
   }
 
   __device__ void StoreGradient(T* gradient, bool stores = true) const {
     Sync();  // Every model is put.
     ForEachRun([&](int first, int lane, const T(&x)[kRun]) {
       S sums[kRun] = {};
-#pragma unroll 1
-      for (int done = 0; done < layout_.models; done += kWarpSize) {
+      ForEachGroup(first, [&](int done) {
         unsigned near = FindNear(done, first);
-        if (!near) continue;
         S parts[kRun] = {};  // Or a long sum would drift.
 #pragma unroll 1
         for (; near; near &= near - 1) {
@@ -167,7 +184,7 @@ class Team {
         }
 #pragma unroll
         for (int i = 0; i < kRun; ++i) sums[i] += parts[i];
-      }
+      });
 #pragma unroll
       for (int i = 0, index = first + lane; i < kRun; ++i, index += kLanes) {
         const S value = sums[i] * Sigmoid<S>(static_cast<S>(x[i])).slope;
@@ -180,6 +197,24 @@ class Team {
   __host__ __device__ static int CountSums(int padded) { return padded + padded / 8 + padded / 32; }
   __device__ S* scales() const { return singles_ + CountSums(layout_.padded); }
   __device__ Range* ranges() const { return reinterpret_cast<Range*>(scales() + layout_.models); }
+  __device__ Stretches* stretches() const {
+    return reinterpret_cast<Stretches*>(ranges() + layout_.models);
+  }
+
+  // Calls `use(done)` where the 32 models from `done` on meet the warp's logits from `first` on.
+  __device__ __forceinline__ void ForEachGroup(int first, auto use) const {
+    if (!kIsBlock) return use(0);
+    const int groups = CeilDiv(layout_.models, kWarpSize), stretch = first / kStretch;
+#pragma unroll 1
+    for (int base = 0; base < groups; base += kWarpSize) {
+      const int group = base + LaneIndex();
+      const bool meets =
+          group < groups && stretches()[group].halves[stretch / 32] >> stretch % 32 & 1;
+#pragma unroll 1
+      for (unsigned rest = __ballot_sync(kAllLanes, meets); rest; rest &= rest - 1)
+        use((base + __ffs(rest) - 1) * kWarpSize);
+    }
+  }
 
   // A bit for each of the 32 models from `done` on that may hold a logit of this lane's run.
   __device__ unsigned FindNear(int done, int first) const {
@@ -187,7 +222,7 @@ class Team {
     const int model = done + LaneIndex();
     const Range range = model < layout_.models ? ranges()[model] : Range{};
     const int from = max(int{range.begin}, first);
-    const int count = min(range.begin + range.count, first + kRun * kWarpSize) - from;
+    const int count = min(range.begin + range.count, first + kStretch) - from;
     const unsigned near = __ballot_sync(kAllLanes, count > 0);
     if (__popc(near) <= 2) return near;
     // Many are short, so each lane skips most of them.
