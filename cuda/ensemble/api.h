@@ -5,6 +5,8 @@
 
 namespace jax_ops {
 
+inline constexpr int kShortLength = 8;  // Models are short below this mean length.
+
 // Weights, means, cotangents and their gradients are in the logits' sum type. Lengths and offsets
 // are int32.
 struct Segments {
@@ -19,6 +21,10 @@ struct Segments {
   void* means;        // [batch, models]
   void* total;        // [batch]: the means' weighted sum.
   void* logits_grad;  // [batch, length]
+
+  bool AreShort() const { return length < int64_t{kShortLength} * models; }
+  // Whether summing them in any order costs less than finding out if they are in order.
+  bool SuitAnyOrder() const { return offsets.data && !logits_grad && AreShort(); }
 };
 
 inline constexpr int kMostTinyModels = 32, kMostTinyLogits = 256;

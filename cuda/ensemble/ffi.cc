@@ -23,7 +23,8 @@ Segments ReadSegments(Call& call) {
   return args;
 }
 
-AnyOrderWorkspace TakeAnyOrderWorkspace(Call& call, const Segments& args, bool wanted) {
+AnyOrderWorkspace TakeAnyOrderWorkspace(Call& call, const Segments& args, bool wanted,
+                                        bool needed) {
   const DType sum_type = SumType(args.type);
   const bool sums = wanted && (args.means || args.total), gradient = wanted && args.logits_grad;
   const Extent tiles{'u', 1, "l", kEdgeTileSize};
@@ -40,7 +41,9 @@ AnyOrderWorkspace TakeAnyOrderWorkspace(Call& call, const Segments& args, bool w
       static_cast<int64_t*>(
           words("trees", "ud", {tiles, {'d', 2 * CountShareDigits(SizeOf(sum_type))}})),
       static_cast<DigitRange*>(words("ranges", "r", {{'r', 2}}))};
-  call.Require((!sums || (taken.has_long && taken.chunk_sums && taken.terms)) &&
+  const bool can_sum = taken.has_long && taken.chunk_sums && taken.terms;
+  if (!needed) return can_sum ? taken : AnyOrderWorkspace{};
+  call.Require((!sums || can_sum) &&
                    (!gradient || (taken.edges && taken.heads && taken.trees && taken.ranges)),
                "the workspace for segments in any order is missing or too small");
   return taken;
@@ -102,7 +105,9 @@ Status EnsembleStream(Call& call) {
   args.in_order =
       static_cast<int32_t*>(call.Workspace("in_order", "", DType::kInt32, checks_order));
   call.Require(args.in_order || !checks_order, "so many models with offsets need in_order");
-  args.any_order = TakeAnyOrderWorkspace(call, args, checks_order && !call.Flag("ordered", true));
+  const bool needs_any_order = checks_order && !call.Flag("ordered", true);
+  args.any_order = TakeAnyOrderWorkspace(
+      call, args, needs_any_order || (has_many && args.SuitAnyOrder()), needs_any_order);
   args.groups = std::min(CountEnsembleGroups(args), call.SmallExtent('g'));
   args.tiles = CountEnsembleTiles(args);
   call.Require(

@@ -295,6 +295,15 @@ def test_shuffled_offsets(pattern, options):
     check(size | 1, lengths[order], offsets[order], **options, empties=MANY)
 
 
+@pytest.mark.parametrize("options", [{"weighted": False}, {"learned": False}], ids=str)
+def test_short_models_with_offsets_are_summed_with_no_plan_of_tiles(options, planned):
+    """A warp has no longer model, or a few, or many."""
+    lengths = RNG().integers(0, 7, 9000)
+    lengths[[70, 71, 1000, 8999]], lengths[2000:2040] = [33, 600, 32, 5000], 20 + 14 * np.arange(40)
+    check(*with_gaps(lengths, 1), batch=(2,), dtype="bfloat16", **options)
+    assert "sm80/any_order_sums" in planned
+
+
 @pytest.mark.parametrize(("size", "models"), [(9000, 1000), (30000, 3000)])
 def test_few_short_segments_that_overlap(size, models):
     """Each warp's logits lie in many models, and each lane's in only some of those."""
@@ -326,7 +335,7 @@ def test_a_weight_leaves_no_trace_after_its_segment(dtype, weight):
 
 
 def test_offsets_that_are_known_to_be_in_order_launch_less(on_a_gpu):
-    size, lengths, offsets = with_gaps(LENGTHS["single-logits"][1], 3)
+    size, lengths, offsets = with_gaps(np.full(MANY, 9), 3)
 
     def means(x, offsets=offsets):
         return jax_ops.segment_sigmoid_mean(x, lengths, offsets=offsets)

@@ -1,6 +1,7 @@
-// What the kernels share that take over where many segments turn out not to lie in order.
+// What the kernels share that take many segments in any order.
 //
-// They are launched before that is known, so each is one wave of blocks that may leave at once.
+// They are mostly launched before the order is known, so each is one wave of blocks that may leave
+// at once.
 #pragma once
 
 #include "common/launch.cuh"
@@ -23,7 +24,7 @@ struct AnyOrderParams : Params {
 
   template <typename T>
   __device__ bool HasWork() const {
-    return !cotangent.IsDone<Sum<T>>(element()) && !in_order[element()];
+    return !cotangent.IsDone<Sum<T>>(element()) && !IsInOrder(element());
   }
 
   template <typename T>

@@ -1,7 +1,8 @@
 // The means of many segments in any order, or the terms of their weighted sum.
 //
-// A team of lanes owns a model, and reads its logits. If any segment is long, a first kernel sums
-// aligned chunks of three sizes, so that no segment costs more than its two ends and a few chunks.
+// A team of lanes owns a model, and reads its logits. If any segment may be long, a first kernel
+// sums aligned chunks of three sizes, so that no segment costs more than its two ends and a few
+// chunks.
 
 #include <bit>
 
@@ -29,8 +30,8 @@ __global__ void __launch_bounds__(kThreads) ChunksKernel(const __grid_constant__
   constexpr int N = kChunk / kRadix, kSteps = 4;
   __shared__ S sums[kThreads];
   if (!p.HasWork<T>()) return;
-  bool has_long = false;
-  for (int group = threadIdx.x; group < p.groups; group += kThreads)
+  bool has_long = p.ignores_order;
+  for (int group = threadIdx.x; !p.ignores_order && group < p.groups; group += kThreads)
     has_long |= p.any_order.has_long[int64_t{p.element()} * p.groups + group];
   if (!__syncthreads_or(has_long)) return;
 
@@ -70,8 +71,8 @@ class SegmentSum {
   using S = Sum<T>;
   static constexpr int N = kVectorSize<T>;
 
-  __device__ SegmentSum(const AnyOrderParams& p, Segment segment)
-      : p_(p), lane_(threadIdx.x & (p.lanes - 1)) {
+  __device__ SegmentSum(const AnyOrderParams& p, Segment segment, int lanes)
+      : p_(p), lanes_(lanes), lane_(threadIdx.x & (lanes - 1)) {
     if (segment.length <= kLongSegment) {
       if (segment.length > 0) AddLogits(segment.begin, segment.length);
       return;
@@ -100,15 +101,15 @@ class SegmentSum {
     const T* const logits = static_cast<const T*>(p_.logits) + p_.IndexOf<T>(begin - from);
     const Span<N> span = p_.SpanFrom<T, N>(begin - from, 2 * kLongSegment);
 #pragma unroll 1
-    for (int first = lane_ * N; first < to; first += kLoads * p_.lanes * N) {
+    for (int first = lane_ * N; first < to; first += kLoads * lanes_ * N) {
       Vector<T> x[kLoads];
 #pragma unroll
-      for (int load = 0, index = first; load < kLoads; ++load, index += p_.lanes * N) {
+      for (int load = 0, index = first; load < kLoads; ++load, index += lanes_ * N) {
         if (index < to) x[load] = span.Load(logits, index);
       }
       S parts[N] = {};
 #pragma unroll
-      for (int load = 0, index = first; load < kLoads; ++load, index += p_.lanes * N) {
+      for (int load = 0, index = first; load < kLoads; ++load, index += lanes_ * N) {
         if (index >= to) break;
 #pragma unroll
         for (int i = 0; i < N; ++i) {
@@ -123,16 +124,56 @@ class SegmentSum {
   __device__ void AddChunks(int level, int first, int last) {
     const S* const chunks = ChunkSums<S>(p_, level);
 #pragma unroll 1
-    for (int i = first + lane_; i < last; i += kLoads * p_.lanes)
-      sum += SumStrided<kLoads>(chunks + i, last - i, p_.lanes);
+    for (int i = first + lane_; i < last; i += kLoads * lanes_)
+      sum += SumStrided<kLoads>(chunks + i, last - i, lanes_);
   }
 
   const AnyOrderParams& p_;
-  int lane_;
+  int lanes_, lane_;
 };
 
+// Of a few logits, by one thread.
 template <typename T>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? 4 : 3)
+__device__ Sum<T> SumFew(const AnyOrderParams& p, Segment segment) {
+  using S = Sum<T>;
+  const T* const logits = static_cast<const T*>(p.logits) + p.IndexOf<T>(segment.begin);
+  S sum = 0;
+#pragma unroll 1
+  for (int first = 0; first < segment.length; first += 4) {
+    T x[4];
+    S values[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) x[i] = logits[min(first + i, segment.length - 1)];
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      values[i] = first + i < segment.length ? Sigmoid<S>::ValueOf(static_cast<S>(x[i])) : 0;
+    sum += SumStrided<4>(values, 4, 1);
+  }
+  return sum;
+}
+
+// The sum of each lane's own segment. The whole warp calls this.
+template <typename T>
+__device__ Sum<T> SumByLane(const AnyOrderParams& p, Segment segment) {
+  const bool is_short = segment.length <= kWarpSize;
+  Sum<T> sum = is_short ? SumFew<T>(p, segment) : 0;
+  unsigned rest = __ballot_sync(kAllLanes, !is_short);
+  // The whole warp takes a rare long one, which would otherwise hold it up.
+  const bool is_rare = __popc(rest) <= 4;
+  const int lanes = is_rare ? kWarpSize : 1;
+#pragma unroll 1
+  for (; rest; rest &= is_rare ? rest - 1 : 0) {
+    const int owner = is_rare ? __ffs(rest) - 1 : LaneIndex();
+    const Segment shared{__shfl_sync(kAllLanes, segment.begin, owner),
+                         __shfl_sync(kAllLanes, is_short ? 0 : segment.length, owner)};
+    const Sum<T> whole = LaneSum(SegmentSum<T>(p, shared, lanes).sum, lanes);
+    if (LaneIndex() == owner && !is_short) sum = whole;
+  }
+  return sum;
+}
+
+template <typename T, bool kByLane>
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 4 && !kByLane ? 4 : 3)
     ModelsKernel(const __grid_constant__ AnyOrderParams p) {
   using S = Sum<T>;
   if (!p.HasWork<T>()) return;
@@ -146,7 +187,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? 4 : 3)
     next = model + p.element_blocks * teams;
     offset = p.OffsetOf(element, next), length = p.LengthOf(element, next);
     const S weight = p.total && segment.length > 0 ? p.weights.At<S>(element, p.models)[model] : 0;
-    const S sum = LaneSum(SegmentSum<T>(p, segment).sum, p.lanes);
+    const S sum = kByLane ? SumByLane<T>(p, segment)
+                          : LaneSum(SegmentSum<T>(p, segment, p.lanes).sum, p.lanes);
     const S mean = segment.is_valid ? sum / max(segment.length, 1) : kNaN<S>;
     if (!leads || model >= p.models) continue;
     if (p.means) static_cast<S*>(p.means)[int64_t{element} * p.models + model] = mean;
@@ -167,7 +209,8 @@ cudaError_t LaunchAnyOrderSums(Params& given, const Queue& queue) {
   return DispatchFloat(p.type, [&]<typename T>() {
     cudaError_t error = p.LaunchWave("sm80/chunks", ChunksKernel<T>, p.CountLargestChunks(), queue);
     if (error) return error;
-    error = p.LaunchWave("sm80/any_order_sums", ModelsKernel<T>,
+    error = p.LaunchWave("sm80/any_order_sums",
+                         p.lanes == 1 ? ModelsKernel<T, true> : ModelsKernel<T, false>,
                          std::min(CeilDiv(p.models, kThreads / p.lanes), kMostTerms), queue);
     given.element_blocks = p.element_blocks;
     return error;

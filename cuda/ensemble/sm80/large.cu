@@ -97,6 +97,10 @@ template <typename T, typename Models>
 cudaError_t LaunchTyped(Params& p, const Queue& queue) {
   constexpr bool kHasOffsets = Models::kHasOffsets;
   const int64_t blocks = p.batch * (p.tiles - 1);
+  if (p.ignores_order) {
+    const cudaError_t error = LaunchAnyOrderSums(p, queue);
+    return error || !p.total ? error : LaunchTotal<T>(p, queue);
+  }
   cudaError_t error = LaunchTilePlan<T, Models>(p, queue);
   if (error || !(p.HasSums() || p.logits_grad)) return error;
   if (p.cotangent.holds_unit_grads) {
@@ -108,9 +112,10 @@ cudaError_t LaunchTyped(Params& p, const Queue& queue) {
     auto kernel =
         p.logits_grad ? TilesKernel<T, true, kHasOffsets> : TilesKernel<T, false, kHasOffsets>;
     if constexpr (sizeof(T) < 8) {
-      if (p.length < int64_t{kShortLength} * p.models)
-        kernel = p.logits_grad ? ShortTilesKernel<T, true, kHasOffsets>
-                               : ShortTilesKernel<T, false, kHasOffsets>;
+      if (p.AreShort() && p.logits_grad) kernel = ShortTilesKernel<T, true, kHasOffsets>;
+      if constexpr (!kHasOffsets) {
+        if (p.AreShort() && !p.logits_grad) kernel = ShortTilesKernel<T, false, false>;
+      }
     }
     error = Launch("sm80/large", kernel, {blocks, kThreads}, queue, p);
   }

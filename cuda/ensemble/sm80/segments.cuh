@@ -21,11 +21,13 @@ struct Params : StreamEnsembleArgs {
   int helpers;  // Blocks that share a group's tiles, which matters when there are few groups.
   int element_blocks = 0;  // Of a kernel in any_order.cuh.
   bool aligned;
-  Divisor by_tiles;  // That hold logits.
+  bool ignores_order;  // There is then no plan of tiles, and no `in_order` or `has_long`.
+  Divisor by_tiles;    // That hold logits.
 
   explicit Params(const StreamEnsembleArgs& args)
       : StreamEnsembleArgs(args),
         aligned(AreAligned(16, logits, logits_grad)),
+        ignores_order(any_order.terms && SuitAnyOrder()),
         by_tiles(tiles - 1) {}
 
   // Positions count from the 16-byte boundary at or before a batch element's first logit.
@@ -36,7 +38,9 @@ struct Params : StreamEnsembleArgs {
 
   __host__ __device__ bool HasSums() const { return means || total; }
 
-  __device__ bool IsInOrder(int64_t element) const { return !in_order || in_order[element]; }
+  __device__ bool IsInOrder(int64_t element) const {
+    return !ignores_order && (!in_order || in_order[element]);
+  }
 
   __device__ int OffsetOf(int64_t element, int model) const {
     return model < models ? offsets.At<int32_t>(element, models)[model] : 0;

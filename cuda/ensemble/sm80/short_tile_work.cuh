@@ -6,8 +6,6 @@
 
 namespace jax_ops::ensemble {
 
-inline constexpr int kShortLength = 8;
-
 template <typename T, bool kGradient, bool kHasOffsets>
 class ShortTileWork : TileWork<T, kGradient, kHasOffsets> {
   using Base = TileWork<T, kGradient, kHasOffsets>;

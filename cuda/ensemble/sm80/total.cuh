@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kTotalThreads) TotalKernel(const __grid_consta
   constexpr int kParts = 16;
   const int64_t element = blockIdx.x;
   const bool in_order = p.IsInOrder(element);
-  const int64_t end = p.tile_starts[(element + 1) * p.tiles - 1].position;
+  const int64_t end = p.ignores_order ? 0 : p.tile_starts[(element + 1) * p.tiles - 1].position;
   const S* const terms =
       in_order ? static_cast<const S*>(p.tile_heads) + element * p.tiles
                : static_cast<const S*>(p.any_order.terms) + element * p.element_blocks;
