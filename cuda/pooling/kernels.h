@@ -10,6 +10,9 @@ cudaError_t LaunchManyChannels(const AvgPool3dArgs& args, const Queue& queue);
 bool FitsSmallDisjoint(const AvgPool3dArgs& args);
 cudaError_t LaunchSmallDisjoint(const AvgPool3dArgs& args, const Queue& queue);
 cudaError_t LaunchOverlapping(const AvgPool3dArgs& args, const Queue& queue);
+// Of Flattened work.
+bool FitsGlobalGradient(const AvgPool3dArgs& args);
+cudaError_t LaunchGlobalGradient(const AvgPool3dArgs& args, const Queue& queue);
 // These take dilated and adaptive windows.
 inline constexpr int kMostOneAxisTaps = 8;
 bool FitsOneAxis(const AvgPool3dArgs& args);

@@ -112,6 +112,8 @@ int CountPoolingSplits(const AvgPool3dArgs& args) {
 const char* WhyXlaIsFaster(const AvgPool3dArgs& args) {
   const Work work(args);
   const bool has_vectors = args.HasVectors();
+  if (!has_vectors && FitsGlobalGradient(Flattened(args)))
+    return work.input_bytes < 2e6 ? "XLA is faster on a small array" : nullptr;
   const bool is_one_axis = Work(Flattened(args)).pooled_axes == 1 && !work.is_adaptive;
   if (is_one_axis && !has_vectors && (args.backward || !work.is_global))
     return "XLA is faster along one axis with these channels";
@@ -124,6 +126,7 @@ cudaError_t LaunchAvgPool3d(const AvgPool3dArgs& args, const Queue& queue) {
   const AvgPool3dArgs flat = Flattened(args), stacked = Stacked(args);
   if (SmoothsImages(args)) return LaunchManyChannels(Upright(args), queue);
   if (args.splits == 1 && FitsOneAxis(flat)) return LaunchOneAxis(flat, queue);
+  if (FitsGlobalGradient(flat)) return LaunchGlobalGradient(flat, queue);
   const auto launch = ChooseKernel(stacked);
   // Without vectors, its threads take several volumes.
   const bool wants_volumes = launch == LaunchIrregular && !args.HasVectors();

@@ -106,6 +106,10 @@ def divisors(options: Options, axis: Axis) -> np.ndarray:
 def _sum_along(options: Options, x: jax.Array, index: int, axis: Axis) -> jax.Array:
     if _is_adaptive(options, axis):
         return _sum_adaptive(x, index, axis)
+    # Only the last: XLA would join two plain sums into one, which `_suits_tiles` has turned down.
+    is_last = index == x.ndim - 1 - options.channels_last
+    if is_last and is_static(*x.shape) and _is_tiled(axis) and axis.kernel > _MOST_SMALL_WINDOW:
+        return _sum_tiles(x, {index: axis})
     if not _is_mostly_padding(axis):
         return _sum_by_window(x, {index: axis})
     n, step = axis.input, axis.dilation

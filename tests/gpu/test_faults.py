@@ -203,6 +203,7 @@ CASES = {
     "pool-columns": pool((9, 13, 11, 16), 2, 1, layout="NDHWC", kernel="Columns"),
     "pool-head": pool((2, 8, 7, 7, 72), (2, 7, 7), 1, layout="NDHWC", kernel="Planes"),
     "pool-global": pool((2, 33, 35, 37), (33, 35, 37), kernel="Windows"),
+    "pool-global-small": pool((301, 1, 7, 7), (1, 7, 7), kernel="GlobalGradient"),
     "pool-signal": (
         bind(jax_ops.avg_pool, kernel_size=(3,), stride=2, channels_last=True),
         [(5, 301, 8)],

@@ -134,6 +134,15 @@ def test_adaptive(size, output_size, channels):
     check_adaptive(size, output_size, channels)
 
 
+@pytest.mark.parametrize(
+    ("size", "channels", "dtype"),
+    [((5, 7, 7), None, "bfloat16"), ((3, 1, 3), None, "float64"), ((3, 9, 211), 3, "float16")],
+)
+def test_the_gradient_of_global_windows_that_end_inside_a_vector(size, channels, dtype, planned):
+    check_adaptive(size, (None, 1, 1), channels, dtype=dtype, special=np.nan)
+    assert "sm80/global_gradient" in planned
+
+
 @pytest.mark.parametrize("dtype", FLOAT_TYPES[:2])
 def test_many_planes_of_one_channel(dtype):
     """A thread takes several, and the last one fewer."""

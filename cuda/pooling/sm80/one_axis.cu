@@ -47,6 +47,8 @@ __global__ void __launch_bounds__(kThreads) OneAxisKernel(const __grid_constant_
 #pragma unroll
     for (int t = 0; t < kTaps; ++t) {
       if (kTaps > 3 && t >= g.width.most_taps) break;
+      // Such weights are dear, and most places lie in one adaptive window.
+      if (std::is_same_v<G, IrregularGather> && kBackward && t >= taps[r].count) break;
       const S weight =
           kBackward ? g.template Weight<S>(g.width, taps[r].first + t * g.width.step) : 1;
 #pragma unroll
