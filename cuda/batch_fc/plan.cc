@@ -65,6 +65,9 @@ const char* WhyXlaIsFaster(const BatchFcArgs& args) {
   if (args.narrow && args.instances < 1024) return "XLA is faster on under 1,024 instances";
   const double rows = 1.0 * args.layers() * args.instances;
   if (args.narrow && rows < 32768) return "XLA is faster on under 32,768 instances over all slots";
+  // The gradient of x then takes further launches.
+  if (args.narrow && args.x_sharers && !args.IsExact() && rows < 131072)
+    return "XLA is faster on a shared x with under 131,072 instances over all slots";
   // The backward kernel would spend too long loading the weight twice, to repeat the product.
   if (args.activation != Activation::kNone && !args.IsExact() &&
       args.inputs * args.outputs > 4096 && args.instances < 8192)

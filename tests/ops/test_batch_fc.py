@@ -268,12 +268,12 @@ def test_a_shared_input_under_vmap(inputs, outputs, slot_axis, in_axes, wanted):
 @pytest.mark.parametrize("implementation", [None, "xla"])
 def test_a_shared_input_is_not_broadcast(implementation):
     layer = functools.partial(jax_ops.batch_fc, activation="relu", implementation=implementation)
-    operands = [jax.ShapeDtypeStruct(s, jnp.float32) for s in [(8192, 17), (7, 17, 24)]]
+    operands = [jax.ShapeDtypeStruct(s, jnp.float32) for s in [(32768, 17), (7, 17, 24)]]
     traced = jax.jit(jax.value_and_grad(lambda x: layer(*x).sum())).trace(operands)
     text = lowered_for_a_gpu(traced)
     assert ("custom_call @jax_ops_" in text) == (implementation is None)
     shapes = {tuple(sorted(map(int, s.split("x")))) for s in re.findall(r"<([\dx]+)xf32>", text)}
-    assert (7, 24, 8192) in shapes and (7, 17, 8192) not in shapes
+    assert (7, 24, 32768) in shapes and (7, 17, 32768) not in shapes
 
 
 @pytest.mark.parametrize("slot_axis", [0, 1])
