@@ -13,6 +13,11 @@ namespace jax_ops::losses {
 inline constexpr int kLaneSlots = kMaxListedClasses / kThreads;
 inline constexpr int kLaneMarks = 256;  // A team's bitmap has so many classes for each lane.
 
+// Negative for an empty slot.
+__device__ inline int ListedId(const Problem& p, int64_t row, int slot) {
+  return slot < p.listed ? p.teacher_ids[row * p.listed + slot] : -1;
+}
+
 // Over outcomes: the divergence's terms, its slopes by the student's log-probabilities, and the
 // student's probabilities.
 template <typename S>
@@ -39,21 +44,29 @@ class ListRow : public StudentRow<T> {
     rebase.has_hard = p.labels.data;
   }
 
-  __device__ void LoadList(const Team& team) {
-#pragma unroll
-    for (int i = 0; i < kLaneSlots; ++i) {
-      const int slot = team.lane() + i * team.lanes;
-      ids_[i] = slot < p_.listed ? p_.teacher_ids[row_ * p_.listed + slot] : -1;
-    }
+  // `first_id` is that of the lane's first slot, which a caller can load early.
+  __device__ void LoadList(int first_id, const Team& team) {
+    if (const int outcome = team.lane() * kLaneSlots; outcome < p_.listed + kLaneSlots)
+      ptx::PrefetchToL2(LogProbs() + min(outcome, p_.listed));
 #pragma unroll
     for (int i = 0; i < kLaneSlots; ++i)
-      slots_[i] = ids_[i] < 0 ? -kInfinity<S> : this->LogitOf(ids_[i]);
+      ids_[i] = i == 0 ? first_id : ListedId(p_, row_, team.lane() + i * team.lanes);
+#pragma unroll
+    for (int i = 0; i < kLaneSlots; ++i)
+      loaded_[i] = ids_[i] < 0 ? static_cast<T>(-kInfinity<S>) : this->LogitOf(ids_[i]);
     const S* const given = static_cast<const S*>(p_.shares.listed_logits);
     if (!given) return;
 #pragma unroll
     for (int i = 0; i < kLaneSlots; ++i) {
-      if (ids_[i] >= 0) slots_[i] = given[row_ * p_.listed + team.lane() + i * team.lanes];
+      if (ids_[i] >= 0)
+        loaded_[i] = static_cast<T>(given[row_ * p_.listed + team.lane() + i * team.lanes]);
     }
+  }
+
+  __device__ void TakeSingleLogits() {
+    Base::TakeSingleLogits();
+#pragma unroll
+    for (int i = 0; i < kLaneSlots; ++i) slots_[i] = static_cast<S>(loaded_[i]);
   }
 
   // Marks the listed classes from `first` on, for the next calls of AddMoments.
@@ -78,13 +91,18 @@ class ListRow : public StudentRow<T> {
   template <int kCount>
   __device__ void AddMoments(Moments& m, const Logits (&logits)[kCount], int first, int stride) {
     S x[kCount * N];
+    unsigned marks = 0;
 #pragma unroll
     for (int vector = 0; vector < kCount; ++vector) {
       const unsigned place = first + vector * stride + mark_shift_;
-      const unsigned marks = Marks()[place / 32] >> place % 32;
+      marks |= (Marks()[place / 32] >> place % 32 & ((1u << N) - 1)) << vector * N;
 #pragma unroll
-      for (int i = 0; i < N; ++i)
-        x[vector * N + i] = marks >> i & 1 ? -kInfinity<S> : logits[vector].b[i];
+      for (int i = 0; i < N; ++i) x[vector * N + i] = logits[vector].b[i];
+    }
+    if (marks) [[unlikely]] {
+      marks = ptx::Opaque(marks);  // Or every vector would pay for the selects.
+#pragma unroll
+      for (int i = 0; i < kCount * N; ++i) x[i] = marks >> i & 1 ? -kInfinity<S> : x[i];
     }
     this->Cap(x);
     this->AddExponentials(m, x);
@@ -94,32 +112,37 @@ class ListRow : public StudentRow<T> {
   // prepared.
   __device__ void SetMoments(const Moments& rest, const Team& team) {
     if (!team.IsBlock()) team.Sync();  // Every lane has read its single logits.
-    const S* const log_probs = static_cast<const S*>(p_.teacher_log_probs) + row_ * (p_.listed + 1);
+    // These loads overlap the merge.
+    const S log_p_rest = LogProbs()[p_.listed];
+    S log_p[kLaneSlots];
+#pragma unroll
+    for (int i = 0; i < kLaneSlots; ++i)
+      log_p[i] = ids_[i] < 0 ? 0 : LogProbs()[team.lane() + i * team.lanes];
     this->Cap(slots_);
     const Moments all = AddList(rest, team);
     const S coldness = 1 / temperature_, log_sum = log(all.sum), norm = 1 / all.sum;
     // Of `count` times the probability of a logit.
-    const auto term_of = [&](int outcome, S logit, S count) {
+    const auto term_of = [&](S log_p, S logit, S count) {
       const S u = logit - all.max;
-      return Term(log_probs[outcome], u * coldness - log_sum + log(count),
+      return Term(log_p, u * coldness - log_sum + log(count),
                   count * Exp2(u * rebase.scale) * norm);
     };
 
-    const Divergence<S> outside = term_of(p_.listed, rest.max, rest.sum);
+    const Divergence<S> outside = term_of(log_p_rest, rest.max, rest.sum);
     Divergence<S> list;
     S slopes[kLaneSlots];
 #pragma unroll
     for (int i = 0; i < kLaneSlots; ++i) {
       if (ids_[i] < 0) continue;
-      const Divergence<S> term = term_of(team.lane() + i * team.lanes, slots_[i], 1);
+      const Divergence<S> term = term_of(log_p[i], slots_[i], 1);
       list.value += term.value, list.slope += slopes[i] = term.slope, list.mass += term.mass;
     }
+    const S hard_weight = *p_.hard_weight.template At<S>(row_);
     list = team.Merge(list, rebase);
     divergence_ = list.value + outside.value;
     cross_entropy_ = log(all.sum_hard) + (all.max - this->Capped(this->label_logit_));
     if (!p_.b.grad) return;
 
-    const S hard_weight = *p_.hard_weight.template At<S>(row_);
     const S soft_scale = this->scale_ * (1 - hard_weight) * temperature_;
     // A term with no share adds nothing, whatever the teacher holds.
     const auto soft_grad = [&](S grad) {
@@ -176,6 +199,10 @@ class ListRow : public StudentRow<T> {
   }
 
  private:
+  __device__ const S* LogProbs() const {
+    return static_cast<const S*>(p_.teacher_log_probs) + row_ * (p_.listed + 1);
+  }
+
   __device__ static uint32_t* Marks() {
     alignas(16) __shared__ uint32_t marks[kThreads * kLaneMarks / 32];
     return marks;
@@ -206,6 +233,7 @@ class ListRow : public StudentRow<T> {
   }
 
   int ids_[kLaneSlots];
+  T loaded_[kLaneSlots];
   S slots_[kLaneSlots];  // The listed logits, and in the end their gradients.
   unsigned mark_shift_;  // From a class to its bit.
   S divergence_, cross_entropy_;

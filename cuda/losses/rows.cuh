@@ -2,8 +2,8 @@
 // between passes, and in how many threads share a row. They call, in this order:
 //   AddMoments for each vector, PrepareGradients, and SetMoments with the merged moments;
 //   StoreLoss from one thread, and StoreGradients for each vector.
-// Some dense rows need a second pass before their loss. A list needs LoadList and Mark
-// first, and StoreListedGradients last.
+// Some dense rows need a second pass before their loss. The others need TakeSingleLogits
+// before the merge. A list needs LoadList and Mark first, and StoreListedGradients last.
 #pragma once
 
 #include "losses/dense_row.cuh"

@@ -26,9 +26,13 @@ class StudentRow {
     if (p.prediction) p.prediction[row] = 0;
   }
 
+  // Converting it sooner would wait for its load, which is queued behind the row's own.
+  __device__ void TakeSingleLogits() { label_logit_ = static_cast<S>(loaded_label_logit_); }
+
   __device__ void PrepareGradients() {
-    scale_ = HasValidLabel() ? p_.cotangent.At<S>(row_) * *p_.weights.At<S>(row_) : kNaN<S>;
+    PrepareGradients(p_.cotangent.At<S>(row_) * *p_.weights.At<S>(row_));
   }
+  __device__ void PrepareGradients(S scale) { scale_ = HasValidLabel() ? scale : kNaN<S>; }
 
   StudentRebase<S> rebase;
 
@@ -36,7 +40,7 @@ class StudentRow {
   __device__ StudentRow(const Problem& p, int64_t row, RowScalars<S> scalars)
       : StudentRow(p, row, scalars, 0) {
     const S* const given = static_cast<const S*>(p.shares.label_logit);
-    label_logit_ = given ? given[row] : LogitOf(label_);
+    loaded_label_logit_ = given ? static_cast<T>(given[row]) : LogitOf(label_);
   }
   __device__ StudentRow(const Problem& p, int64_t row, RowScalars<S> scalars, S label_logit)
       : rebase{static_cast<S>(kLog2E) / scalars.temperature},
@@ -52,9 +56,9 @@ class StudentRow {
   __device__ S Capped(S logit) const { return HasCap() ? p_.b.Capped(logit) : logit; }
 
   // Before the cap.
-  __device__ S LogitOf(int index) const {
-    if (!IsClass(index)) return kNaN<S>;
-    return static_cast<S>(static_cast<const T*>(p_.b.logits)[row_ * p_.classes + index]);
+  __device__ T LogitOf(int index) const {
+    if (!IsClass(index)) return static_cast<T>(kNaN<S>);
+    return static_cast<const T*>(p_.b.logits)[row_ * p_.classes + index];
   }
 
   template <int kCount>
@@ -122,6 +126,7 @@ class StudentRow {
   int64_t row_;
   S temperature_;
   int label_;
+  T loaded_label_logit_;
   S label_logit_;
   S lost_ = 0;
   S scale_;  // The cotangent times the weight.

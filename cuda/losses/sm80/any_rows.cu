@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<Row, kOnePa
     const typename Row::Part part(p, row_index, part_index, params.part_size,
                                   block_wide ? kLineElements : N);
     Row row(p, row_index, {p, row_index});
-    if constexpr (kHasList) row.LoadList(team);
+    if constexpr (kHasList) row.LoadList(ListedId(p, row_index, lane), team);
 
     // With kTakesPairs, `visit` gets two vectors where all of a lane's loads lie inside the row.
     constexpr bool kTakesPairs = kOnePass && !Row::Part::kIsPair && sizeof(S) == 4;
@@ -122,6 +122,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<Row, kOnePa
             result.top_class += lane * (p.classes - p.padding);
         }
       }
+      if constexpr (!Row::Part::kIsPair) row.TakeSingleLogits();
       result = team.Merge(result, row.rebase);
       if (params.phase == phase && lane == 0) {
         Partial<Row>& own = static_cast<Partial<Row>*>(params.partials)[tile];

@@ -7,7 +7,7 @@
 namespace jax_ops::losses {
 namespace {
 
-constexpr int kLoads = 4;
+constexpr int kLoads = 4, kRounds = 2;
 
 struct Params {
   Problem problem;
@@ -24,21 +24,28 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 4)
   const Problem& p = params.problem;
   const auto [row_index, part_index] = params.by_parts.DivMod(blockIdx.x);
   const typename Row::Part part(p, row_index, part_index, params.part_size);
-  if (!HasWeight<S>(p, row_index)) return part.StoreZeros(p, threadIdx.x, kThreads);
+  // All the row's numbers at once: each further wait would leave DRAM idle.
+  const S weight = *p.weights.At<S>(row_index), cotangent = p.cotangent.At<S>(row_index);
+  const RowScalars<S> scalars(p, row_index);
+  const typename Row::Moments moments{static_cast<const S*>(p.known_peak)[row_index],
+                                      static_cast<const S*>(p.known_mass)[row_index]};
+  if (weight == 0) return part.StoreZeros(p, threadIdx.x, kThreads);
 
   const int first = threadIdx.x * Row::N;
   typename Row::Logits logits[kLoads];
 #pragma unroll
   for (int load = 0; load < kLoads; ++load) logits[load] = part.Load(p, first + load * kStride);
-  Row row(p, row_index, {p, row_index}, /*label_logit=*/S{0});
-  row.PrepareGradients();
-  row.SetMoments({static_cast<const S*>(p.known_peak)[row_index],
-                  static_cast<const S*>(p.known_mass)[row_index]},
-                 Team{kThreads});
+  Row row(p, row_index, scalars, /*label_logit=*/S{0});
+  row.PrepareGradients(cotangent * weight);
+  row.SetMoments(moments, Team{kThreads});
+#pragma unroll 1
+  for (int begin = first; begin < part.span.end; begin += kLoads * kStride) {
 #pragma unroll
-  for (int load = 0; load < kLoads; ++load) {
-    if (const int index = first + load * kStride; index < part.span.end)
-      row.StoreGradients(part, index, logits[load]);
+    for (int load = 0; load < kLoads; ++load) {
+      const int index = begin + load * kStride, next = index + kLoads * kStride;
+      if (index < part.span.end) row.StoreGradients(part, index, logits[load]);
+      if (next < part.span.end) logits[load] = part.Load(p, next);
+    }
   }
 }
 
@@ -47,7 +54,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 4)
 cudaError_t LaunchKnownMoments(const LossArgs& args, const Queue& queue) {
   const Problem p(args);
   return DispatchFloat(p.b.type, [&]<typename T>() {
-    const int parts = CeilDiv(p.PartSize(1), kLoads * kThreads * kVectorSize<T>);
+    const int parts = CeilDiv(p.PartSize(1), kRounds * kLoads * kThreads * kVectorSize<T>);
     return Launch("sm80/known_moments", KnownMomentsKernel<T>, {p.rows * parts, kThreads}, queue,
                   Params{p, p.PartSize(parts), Divisor(parts)});
   });

@@ -196,13 +196,18 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<Row>)
   };
 
   int row_index = find_row(blockIdx.x / params.cluster_size), turn = 0;
+  // Loaded ahead of the row's logits, behind which it would wait.
+  const auto first_id_of = [&](int row) {
+    return kHasList && row < p.rows ? ListedId(p, row, ptx::Opaque(threadIdx.x)) : -1;
+  };
+  int first_id = first_id_of(row_index);
   last_pass(part_of(row_index), row_index, [](const auto&, int) {});
   const auto scalars_of = [&](int row) { return RowScalars<S>(p, min(int64_t{row}, p.rows - 1)); };
   for (RowScalars<S> scalars = scalars_of(row_index); row_index < p.rows;) {
     Row row(p, row_index, scalars);
     typename Row::Moments moments;
     if constexpr (kHasList)
-      row.LoadList(team), row.Mark(moments, team, part_of(row_index).first_class);
+      row.LoadList(first_id, team), row.Mark(moments, team, part_of(row_index).first_class);
     cells.ForEachGroup([&, part = part_of(row_index)](int index, int end) {
       constexpr int kStride = Cells<Part>::kStride;
       ptx::WaitForCopies<kCopyGroups - 1>();
@@ -215,6 +220,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<Row>)
       for (; index < end; index += kStride)
         row.AddMoments(moments, {cells[index]}, part.first_class + index, 0);
     });
+    if constexpr (!Part::kIsPair) row.TakeSingleLogits();
     int next_index;
     moments = exchange.Merge(moments, row.rebase, params.cluster_size, turn++, [&] {
       row.PrepareGradients();
@@ -231,6 +237,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<Row>)
       }
     }
     if (leads()) row.StoreLoss();
+    first_id = first_id_of(next_index);
     if (!Row::kMayHaveSecondPass || p.has_grads) {
       last_pass(part_of(row_index), next_index, [&](const Part& part, int index) {
         row.StoreGradients(part, index, cells[index]);
