@@ -79,6 +79,16 @@ __device__ inline void CopyAsync(SharedAddress destination, const void* source, 
   }
 }
 
+// CopyAsync<16> of what is not read again, and so should be the first to leave L2.
+__device__ inline void CopyOnceAsync(SharedAddress destination, const void* source, bool valid) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(
+                   destination),
+               "l"(source), "r"(valid ? 16 : 0), "l"(policy)
+               : "memory");
+}
+
 // Closes this thread's group of copies.
 __device__ inline void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -33,7 +33,7 @@ class KeyLoader {
     if (threadIdx.x < kKeys) reinterpret_cast<int32_t*>(stage + kLayout.ids)[threadIdx.x] = key.id;
     if (params_.problem.aligned && !__any_sync(kAllLanes, key.token == kBadToken)) {
       Copy(stage, key, [](ptx::SharedAddress to, const char* from, bool valid, bool) {
-        ptx::CopyAsync<16>(to, from, valid);
+        ptx::CopyOnceAsync(to, from, valid);
       });
     } else {
       // Bytes of all ones are NaN in every type, and a NaN key reaches only the rows that see it.

@@ -32,6 +32,10 @@ void CopyAsync(SharedAddress destination, const void* source, bool valid = true)
                       valid ? kBytes : 0);
 }
 
+inline void CopyOnceAsync(SharedAddress destination, const void* source, bool valid) {
+  CopyAsync<16>(destination, source, valid);
+}
+
 inline int Opaque(int value) { return value; }
 
 template <typename T>
