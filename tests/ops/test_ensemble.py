@@ -168,7 +168,7 @@ def test_fixed_weights(pattern, batch):
     [
         (514, 10, 41, "float32"),
         (515, 3, 61, "bfloat16"),
-        (2049, 5, 131, "float32"),
+        (8193, 2, 67, "float32"),
         (5, 32, 256, "float16"),
         (5, 1, 7, "float64"),
         (3, 33, 257, "float32"),

@@ -62,10 +62,8 @@ struct DecodeTiling {
     // CUDA reserves 1 KB for each block, and registers always suffice for kMostDecodeWarps.
     const int64_t resident = std::min<int64_t>(
         (device.shared_bytes_per_block + 1024) / (shared_bytes + 1024), kMostDecodeWarps / warps);
-    const int teams = std::clamp<int64_t>(resident * device.multiprocessors / args.kv_heads, 1,
-                                          tiles * stages / kLeastTeamStages);
-    // Over equal lengths no team then changes tiles, which stalls its ring. That is worth a few.
-    return teams % tiles * 100 <= teams * 7 ? teams - teams % tiles : teams;
+    return std::clamp<int64_t>(resident * device.multiprocessors / args.kv_heads, 1,
+                               tiles * stages / kLeastTeamStages);
   }
 
  private:

@@ -28,11 +28,11 @@ __global__ void __launch_bounds__(Owner::kTeams == 1 ? MostSmallModels(sizeof(Su
   const int element = exists ? blockIdx.x * Owner::kTeams + Owner::local() : p.batch - 1;
   const int size = p.length, lanes_log2 = kIsBlock ? 0 : p.model_lanes_log2;
   const Owner team(p.layout, static_cast<const T*>(p.logits) + int64_t{element} * size, size);
-  team.Prefetch();
+  if (kIsBlock) team.Prefetch();
   const int index = team.thread() >> lanes_log2;
   SmallModel<S> model(p, element, index, team.thread() == index << lanes_log2, exists);
-  model.Place([&](int value) { return team.Scan(value); });
   if (p.HasMeans()) team.KeepSigmoids();
+  model.Place([&](int value) { return team.Scan(value); });
   team.Sync();  // Every sigmoid is kept.
   const S sum = p.HasMeans() ? team.SumSigmoids(model.begin, model.end, 1 << lanes_log2) : 0;
   const S scale = model.Finish(sum, [&](S value) { return team.Total(value); });
@@ -62,7 +62,7 @@ cudaError_t LaunchEnsembleTeams(const SmallEnsembleArgs& args, const Queue& queu
         std::clamp<int>(CeilDiv(args.length, kRun), args.models, MostSmallModels(sizeof(Sum<T>)));
     if (threads <= 8) return LaunchTeams<T, Team<T, 8, false>>(args, 8, queue);
     // Once warps fill the GPU, fewer lanes repeat less of the work on the models.
-    const bool is_crowded = args.batch >= 2048 && threads <= kWarpSize && args.models <= 16;
+    const bool is_crowded = args.batch >= 8192 && threads <= kWarpSize && args.models <= 16;
     if (is_crowded) return LaunchTeams<T, Team<T, 16, false>>(args, 16, queue);
     if (threads <= kWarpSize)
       return LaunchTeams<T, Team<T, kWarpSize, false>>(args, kWarpSize, queue);
