@@ -75,11 +75,11 @@ def _backward(options: Options, layers: Operands, cotangent: _Output, wanted: Wa
     is_given = options.slot_axis and not options.activation
     types |= {} if is_given else {"product_grad": dtype}
     gradients = kernel(options, inputs, types) if types else _Gradients()
-    x_grad = product(
-        "...nso,...sio->...ni",
-        cotangent.y if gradients.product_grad is None else gradients.product_grad,
-        layers.weight.astype(dtype),
-        for_xla(options.full_precision, None),
+    grad = cotangent.y if gradients.product_grad is None else gradients.product_grad
+    x_grad = leave_to_compiler(
+        lambda pair: product("...nso,...sio->...ni", *pair, for_xla(options.full_precision, None)),
+        (grad, layers.weight.astype(dtype)),
+        leading_spec(grad, grad.ndim - 2),
     )
     return gradients._replace(x_grad=x_grad)
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax_ops._batch_fc.arguments import ACTIVATIONS, Operands, Options
 from jax_ops._core.checks import sum_type
 from jax_ops._core.precision import for_xla
+from jax_ops._core.sharding import leading_spec
 from jax_ops._core.sums import product
 from jax_ops._core.symbolic import is_static
 
@@ -20,7 +21,9 @@ def multiply(options: Options, x: jax.Array, weight: jax.Array) -> jax.Array:
     whole = functools.partial(_multiply, options)
     rows = weight.shape[0] * x.shape[0]
     is_small = is_static(rows, x.size) and rows <= _MOST_SMALL_ROWS
-    if not (options.shared_x and is_small and rows * x.shape[1] <= _MOST_SMALL_INPUTS):
+    is_small = is_small and rows * x.shape[1] <= _MOST_SMALL_INPUTS
+    # An Explicit mesh that divides the slots would refuse a broadcast that does not.
+    if not (options.shared_x and is_small) or any(leading_spec(weight, 1)):
         return whole(x, weight)
     by_slot = functools.partial(multiply_by_slot, options)
     return jax.lax.platform_dependent(x, weight, cuda=by_slot, default=whole)

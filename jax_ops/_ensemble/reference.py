@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._core.checks import sum_type
+from jax_ops._core.sharding import leading_spec, leave_to_compiler
 from jax_ops._core.sums import divide_or_zero, rescale
 from jax_ops._core.symbolic import is_static
 from jax_ops._ensemble.arguments import Operands, Options
@@ -35,7 +36,12 @@ def _over_batch(function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.A
     batch = jnp.broadcast_shapes(*(x.shape[:-1] for x in arrays))
     for _ in batch:
         function = jax.vmap(function)
-    return function(*(jnp.broadcast_to(x, batch + x.shape[-1:]) for x in arrays))
+
+    def run(arrays: tuple[jax.Array, ...]) -> jax.Array:
+        return function(*(jnp.broadcast_to(x, batch + x.shape[-1:]) for x in arrays))
+
+    joined = functools.reduce(jnp.add, (x.sum(-1) for x in arrays))  # Only for its sharding.
+    return leave_to_compiler(run, arrays, leading_spec(joined, len(batch)))
 
 
 def effective_weights(options: Options, lengths: jax.Array, weights: jax.Array) -> jax.Array:

@@ -14,7 +14,7 @@ import pytest
 from harness import HAS_GPU, random
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from meshes import Divided
+from meshes import Divided, cpu_mesh
 from operator_table import (
     BY_INSTANCES,
     OPERATORS,
@@ -62,6 +62,29 @@ def assert_gathers_nothing(programs, kernel):
 def test_sharded_jit_gathers_nothing(operator):
     programs = check_sharded_jit(operator, AXIS_TYPES, 4)
     assert_gathers_nothing(programs, "jax_ops_")
+
+
+def test_xlas_form_takes_an_explicit_mesh(operator):
+    """Such a mesh refuses a wrong sharding as it traces, in the branches of every platform."""
+    mesh = cpu_mesh(AxisType.Explicit, x=4)
+    operands = [
+        jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec))
+        for x, spec in zip(operator.operands(), operator.specs(), strict=True)
+    ]
+    with jax.set_mesh(mesh):
+        gradients = jax.eval_shape(train(operator.using("xla")), *operands)[1]
+    assert [x.sharding.spec for x in gradients] == [jax.typeof(x).sharding.spec for x in operands]
+
+
+def test_xlas_ensemble_on_a_divided_batch():
+    reduce = OPERATORS["ensemble"]
+    for program in check_sharded_jit(reduce, [AxisType.Explicit], 4, "xla"):
+        assert "all-gather" not in program
+
+
+def test_a_shared_input_beside_divided_outputs():
+    layers = OPERATORS["batch_fc-by-slots-with-a-shared-x"]
+    check_sharded_jit(dataclasses.replace(layers, axes=[None, 2, 1]), [AxisType.Explicit], 2)
 
 
 @pytest.mark.parametrize("operator", BY_INSTANCES.values(), ids=BY_INSTANCES)
