@@ -5,8 +5,13 @@ import os
 # Before JAX starts: test workers share the GPU and the cores, and sharding needs several devices.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-# Or XLA would choose products by timing them, and their errors would differ from run to run.
-os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
+os.environ.setdefault(
+    "XLA_FLAGS",
+    # Or XLA would choose products by timing them, and their errors would differ from run to run.
+    "--xla_gpu_autotune_level=0 "
+    # On a CPU, the older emitters compile the many tiny programs far sooner.
+    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true",
+)
 os.environ.setdefault("JAX_OPS_PORTABLE", "0")  # See harness.portable_kernels.
 
 import jax
