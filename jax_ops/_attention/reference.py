@@ -7,13 +7,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec
 
 from jax_ops._attention import dropout
 from jax_ops._attention.arguments import Operands, Options, Packed, Result, ungroup
 from jax_ops._core.checks import sum_type
 from jax_ops._core.precision import for_xla
-from jax_ops._core.sharding import mesh_of, shard_batch_like, whole_along
+from jax_ops._core.sharding import leading_spec, leave_to_compiler
 from jax_ops._core.symbolic import is_static, known_below, resize
 
 _LEAST_BLOCK = 64
@@ -54,9 +54,14 @@ def compute(options: Options, operands: Operands) -> Result:
 
     def mappable(x: jax.Array) -> jax.Array:
         shared = [i for i, size in enumerate(batch) if x.shape[i] != size]
-        return jax.lax.squeeze(shard_batch_like(x, query, len(batch)), shared)
+        return jax.lax.squeeze(x, shared)
 
-    return ungroup(options, *attend(jax.tree.map(mappable, operands)))
+    *outer, tokens, heads, group = leading_spec(query, query.ndim - 1)
+    if isinstance(operands.heads, Packed):
+        heads, group = group, None
+    specs = PartitionSpec(*outer, tokens, heads, group), PartitionSpec(*outer, heads, tokens, group)
+    results = leave_to_compiler(lambda x: attend(jax.tree.map(mappable, x)), operands, specs)
+    return ungroup(options, *results)
 
 
 def attend_sequence(options: Options, operands: Operands) -> tuple[jax.Array, jax.Array]:
@@ -95,7 +100,6 @@ def attend_sequence(options: Options, operands: Operands) -> tuple[jax.Array, ja
             fill_value=0,
             unique_indices=True,
             wrap_negative_indices=False,
-            out_sharding=_explicit_sharding(x, positions),
         )
         near = near.reshape(blocks + extra, width, *x.shape[1:])
         return jnp.concatenate([near[i : i + blocks] for i in range(extra + 1)], axis=1)
@@ -141,12 +145,6 @@ def attend_sequence(options: Options, operands: Operands) -> tuple[jax.Array, ja
     results = _one_by_one(attend, arrays) if is_dense and is_long else attend(arrays)
     out, lse = (resize(x.reshape(blocks * block, *x.shape[2:]), queries) for x in results)
     return out, lse.swapaxes(0, 1)
-
-
-def _explicit_sharding(x: jax.Array, positions: jax.Array) -> NamedSharding | None:
-    """JAX cannot work out that of a gather whose positions differ over a sharded batch."""
-    mesh = mesh_of((x, positions))
-    return NamedSharding(mesh, whole_along(x, [0])) if mesh.explicit_axes else None
 
 
 def _one_by_one(

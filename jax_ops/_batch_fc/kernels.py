@@ -6,7 +6,6 @@ from typing import Annotated, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
 
 from jax_ops._batch_fc import reference
 from jax_ops._batch_fc.arguments import Operands, Options
@@ -19,7 +18,6 @@ from jax_ops._core.sharding import (
     count_possible_shards,
     leading_spec,
     leave_to_compiler,
-    mesh_axes,
 )
 from jax_ops._core.sums import product
 from jax_ops._core.symbolic import is_static
@@ -186,9 +184,5 @@ def compute(options: Options, operands: Operands) -> jax.Array:
     if not options.shared_x:
         divided = functools.partial(_in_shards, options, shards)
         return leave_to_compiler(divided, operands, leading_spec(x, 2))
-    (by_instances,), (by_slots,) = leading_spec(x, 1), leading_spec(weight, 1)
-    if set(mesh_axes(by_instances)) & set(mesh_axes(by_slots)):
-        by_slots = None
-    spec = (by_instances, by_slots) if options.slot_axis else (by_slots, by_instances)
     divided = functools.partial(_shared_in_shards, options, shards, groups)
-    return leave_to_compiler(divided, operands, PartitionSpec(*spec))
+    return leave_to_compiler(divided, operands, reference.result_spec(options, operands))

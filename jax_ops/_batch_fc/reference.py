@@ -4,11 +4,12 @@ import functools
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 
 from jax_ops._batch_fc.arguments import ACTIVATIONS, Operands, Options
 from jax_ops._core.checks import sum_type
 from jax_ops._core.precision import for_xla
-from jax_ops._core.sharding import leading_spec
+from jax_ops._core.sharding import first_claims, leading_spec, leave_to_compiler
 from jax_ops._core.sums import product
 from jax_ops._core.symbolic import is_static
 
@@ -22,8 +23,7 @@ def multiply(options: Options, x: jax.Array, weight: jax.Array) -> jax.Array:
     rows = weight.shape[0] * x.shape[0]
     is_small = is_static(rows, x.size) and rows <= _MOST_SMALL_ROWS
     is_small = is_small and rows * x.shape[1] <= _MOST_SMALL_INPUTS
-    # An Explicit mesh that divides the slots would refuse a broadcast that does not.
-    if not (options.shared_x and is_small) or any(leading_spec(weight, 1)):
+    if not (options.shared_x and is_small):
         return whole(x, weight)
     by_slot = functools.partial(multiply_by_slot, options)
     return jax.lax.platform_dependent(x, weight, cuda=by_slot, default=whole)
@@ -61,6 +61,24 @@ def finish(options: Options, products: jax.Array, bias: jax.Array | None) -> jax
     return (getattr(jax.nn, activation)(y) if activation else y).astype(dtype)
 
 
+def result_spec(options: Options, operands: Operands) -> PartitionSpec:
+    """On an Explicit mesh."""
+    x, weight, bias = operands
+    rows = [None, *leading_spec(x, 1)] if options.shared_x else [*leading_spec(x, 2)]
+    own_slots, by_instances = rows[::-1] if options.slot_axis and not options.shared_x else rows
+    by_slots, _, by_outputs = leading_spec(weight, 3)
+    of_bias = (None, None) if bias is None else tuple(leading_spec(bias, 2))
+    instances, slots, outputs = first_claims(
+        [by_instances], [own_slots, by_slots, of_bias[0]], [by_outputs, of_bias[1]]
+    )
+    return PartitionSpec(
+        *((instances, slots) if options.slot_axis else (slots, instances)), outputs
+    )
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def compute(options: Options, operands: Operands) -> jax.Array:
-    return finish(options, multiply(options, operands.x, operands.weight), operands.bias)
+    def layers(operands: Operands) -> jax.Array:
+        return finish(options, multiply(options, operands.x, operands.weight), operands.bias)
+
+    return leave_to_compiler(layers, operands, result_spec(options, operands))

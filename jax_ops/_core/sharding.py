@@ -78,6 +78,15 @@ def whole_along(x: jax.Array, axes: Container[int]) -> PartitionSpec:
     return spec.update(partitions=[None if i in axes else s for i, s in enumerate(spec)])
 
 
+def first_claims(*choices: Sequence[str | tuple[str, ...] | None]) -> PartitionSpec:
+    """Each axis takes the first of its choices whose mesh axes no earlier axis has."""
+    spec: list[str | tuple[str, ...] | None] = []
+    for entries in choices:
+        taken = {name for entry in spec for name in mesh_axes(entry)}
+        spec.append(next((x for x in entries if x and taken.isdisjoint(mesh_axes(x))), None))
+    return PartitionSpec(*spec)
+
+
 def broadcast_over_batch(
     x: jax.Array, batch: tuple[int, ...], core_rank: int, like: jax.Array
 ) -> jax.Array:
@@ -89,18 +98,6 @@ def broadcast_over_batch(
     spec = PartitionSpec(*spec, *leading_spec(x, x.ndim)[x.ndim - core_rank :])
     return jnp.broadcast_to(
         x, shape, out_sharding=NamedSharding(jax.typeof(like).sharding.mesh, spec)
-    )
-
-
-def shard_batch_like(x: jax.Array, like: jax.Array, rank: int) -> jax.Array:
-    """`vmap` refuses arrays whose mapped axes are sharded differently."""
-    pairs = zip(leading_spec(like, rank), x.shape, strict=False)
-    spec = PartitionSpec(*(None if size == 1 else entry for entry, size in pairs))
-    if not any(spec) or leading_spec(x, rank) == spec:
-        return x
-    rest = tuple(jax.typeof(x).sharding.spec)[rank:]
-    return jax.sharding.reshard(
-        x, jax.typeof(like).sharding.update(spec=PartitionSpec(*spec, *rest))
     )
 
 

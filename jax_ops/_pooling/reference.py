@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._core.checks import sum_type
-from jax_ops._core.sharding import leave_to_compiler, whole_along
+from jax_ops._core.sharding import count_explicit_shards, leave_to_compiler, whole_along
 from jax_ops._core.symbolic import is_static, known_below
 from jax_ops._pooling.arguments import Options
 from jax_ops._pooling.geometry import Axis
@@ -136,19 +136,23 @@ def _sum_by_window(x: jax.Array, axes: Mapping[int, Axis]) -> jax.Array:
         n, windows, kernel, stride, dilation, low, _ = axis
         return low, (windows - 1) * stride + (kernel - 1) * dilation + 1 - low - n
 
-    pads = spread(pads_of, (0, 0))
-    if not is_static(*(high for _, high in pads)):
-        x = jax.lax.pad(x, np.zeros((), x.dtype), [(*pad, 0) for pad in pads])
-        pads = [(0, 0)] * x.ndim
-    return jax.lax.reduce_window(
-        x,
-        0.0,
-        jax.lax.add,
-        spread(lambda axis: axis.kernel, 1),
-        spread(lambda axis: axis.stride, 1),
-        [(low, max(high, 0)) for low, high in pads],
-        window_dilation=spread(lambda axis: axis.dilation, 1),
-    )
+    def add_up(x: jax.Array) -> jax.Array:
+        pads = spread(pads_of, (0, 0))
+        if not is_static(*(high for _, high in pads)):
+            x = jax.lax.pad(x, np.zeros((), x.dtype), [(*pad, 0) for pad in pads])
+            pads = [(0, 0)] * x.ndim
+        return jax.lax.reduce_window(
+            x,
+            0.0,
+            jax.lax.add,
+            spread(lambda axis: axis.kernel, 1),
+            spread(lambda axis: axis.stride, 1),
+            [(low, max(high, 0)) for low, high in pads],
+            window_dilation=spread(lambda axis: axis.dilation, 1),
+        )
+
+    uneven = [i for i, axis in axes.items() if axis.output % count_explicit_shards(x, i) != 0]
+    return leave_to_compiler(add_up, x, whole_along(x, uneven))
 
 
 def _sum_by_mask(

@@ -64,22 +64,35 @@ def test_sharded_jit_gathers_nothing(operator):
     assert_gathers_nothing(programs, "jax_ops_")
 
 
-def test_xlas_form_takes_an_explicit_mesh(operator):
-    """Such a mesh refuses a wrong sharding as it traces, in the branches of every platform."""
-    mesh = cpu_mesh(AxisType.Explicit, x=4)
-    operands = [
-        jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec))
-        for x, spec in zip(operator.operands(), operator.specs(), strict=True)
+def test_an_explicit_mesh_may_divide_any_axis(operator, implementation):
+    """It refuses a wrong sharding as it traces, in the branches of every platform."""
+    mesh, shapes = cpu_mesh(AxisType.Explicit, x=2), operator.shapes
+    alone = [
+        [axis if j == i else None for j in range(len(shapes))]
+        for i, shape in enumerate(shapes[:2])
+        for axis, size in enumerate(shape)
+        if size % 2 == 0
     ]
-    with jax.set_mesh(mesh):
-        gradients = jax.eval_shape(train(operator.using("xla")), *operands)[1]
-    assert [x.sharding.spec for x in gradients] == [jax.typeof(x).sharding.spec for x in operands]
+    for axes in [operator.axes, *alone]:
+        specs = [
+            P(*("x" if i == axis else None for i in range(len(shape))))
+            for shape, axis in zip(shapes, axes, strict=True)
+        ]
+        operands = [
+            jax.ShapeDtypeStruct(shape, "float32", sharding=NamedSharding(mesh, spec))
+            for shape, spec in zip(shapes, specs, strict=True)
+        ]
+        with jax.set_mesh(mesh):
+            gradients = jax.eval_shape(train(operator.using(implementation)), *operands)[1]
+        assert [x.sharding.spec for x in gradients] == specs
 
 
-def test_xlas_ensemble_on_a_divided_batch():
-    reduce = OPERATORS["ensemble"]
-    for program in check_sharded_jit(reduce, [AxisType.Explicit], 4, "xla"):
-        assert "all-gather" not in program
+@pytest.mark.parametrize(
+    "name", ["attention", "attention-by-heads", "packed-attention", "batch_fc", "ensemble"]
+)
+def test_xlas_form_gathers_nothing(name):
+    (program,) = check_sharded_jit(OPERATORS[name], [AxisType.Explicit], 4, "xla")
+    assert "all-gather" not in program
 
 
 def test_a_shared_input_beside_divided_outputs():
