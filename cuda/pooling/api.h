@@ -49,6 +49,11 @@ struct AvgPool3dArgs {
   bool IsRegular() const { return std::ranges::all_of(axes, &PoolAxis::IsRegular); }
   // Whether the channels are whole 16-byte vectors.
   bool HasVectors() const { return int64_t{channels} * SizeOf(type) % 16 == 0; }
+  int64_t CountResults() const {
+    int64_t count = volumes * channels;
+    for (const PoolAxis& axis : axes) count *= backward ? axis.input : axis.output;
+    return count;
+  }
 };
 
 // How many blocks should share each window, so that a few huge windows still fill the GPU.

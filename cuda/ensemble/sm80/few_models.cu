@@ -24,6 +24,11 @@ struct Params : StreamEnsembleArgs {
   int join_lanes_log2;
 };
 
+// A model's place in an array that `repeat` batch elements share.
+__device__ int64_t EntryOf(const Params& p, const Divisor& repeat, int element, int index) {
+  return int64_t{repeat.Divide(element)} * p.models + index;
+}
+
 template <typename S>
 struct Model {
   int length = 0, offset = 0;
@@ -32,7 +37,7 @@ struct Model {
   __device__ Model(const Params& p, int element, int index) {
     if (index >= p.models) return;
     const auto read = [&]<typename V>(V& value, const Shared& array, const Divisor& repeat) {
-      const int64_t at = int64_t{repeat.Divide(element)} * p.models + index;
+      const int64_t at = EntryOf(p, repeat, element, index);
       if (array.data) value = static_cast<const V*>(array.data)[at];
     };
     read(length, p.lengths, p.lengths_repeat), read(offset, p.offsets, p.offsets_repeat);
@@ -42,7 +47,7 @@ struct Model {
   __device__ static void Prefetch(const Params& p, int element, int index) {
     if (index >= p.models) return;
     const auto fetch = [&](size_t size, const Shared& array, const Divisor& repeat) {
-      const int64_t at = int64_t{repeat.Divide(element)} * p.models + index;
+      const int64_t at = EntryOf(p, repeat, element, index);
       if (array.data) ptx::PrefetchToL2(static_cast<const char*>(array.data) + at * size);
     };
     fetch(4, p.lengths, p.lengths_repeat), fetch(4, p.offsets, p.offsets_repeat);

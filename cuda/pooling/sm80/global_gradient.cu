@@ -39,22 +39,17 @@ __global__ void __launch_bounds__(kThreads) GlobalGradientKernel(const __grid_co
   }
 }
 
-int64_t CountResults(const AvgPool3dArgs& args) {
-  return args.volumes * args.axes[0].input * args.axes[1].input * args.axes[2].input *
-         args.channels;
-}
-
 }  // namespace
 
 bool FitsGlobalGradient(const AvgPool3dArgs& args) {
   return args.backward && args.axes[0].IsUnpooled() && args.axes[1].IsUnpooled() &&
-         args.axes[2].IsGlobal() && CountResults(args) <= (1 << 30);
+         args.axes[2].IsGlobal() && args.CountResults() <= (1 << 30);
 }
 
 cudaError_t LaunchGlobalGradient(const AvgPool3dArgs& args, const Queue& queue) {
   const Gather g(args);
   const Params p{g, Divisor(g.result_row), Divisor(g.channels),
-                 static_cast<int>(CountResults(args)), AreAligned(16, g.result)};
+                 static_cast<int>(args.CountResults()), AreAligned(16, g.result)};
   return DispatchFloat(args.type, [&]<typename T>() {
     return Launch("sm80/global_gradient", GlobalGradientKernel<T>,
                   {CeilDiv(p.count, kStores * kThreads * kVectorSize<T>), kThreads}, queue, p);

@@ -63,18 +63,12 @@ __global__ void __launch_bounds__(kThreads) OneAxisKernel(const __grid_constant_
   }
 }
 
-int64_t CountResults(const AvgPool3dArgs& args) {
-  const PoolAxis& width = args.axes[2];
-  return args.volumes * args.axes[0].input * args.axes[1].input * args.channels *
-         (args.backward ? width.input : width.output);
-}
-
 template <typename G, typename T>
 cudaError_t LaunchTyped(const AvgPool3dArgs& args, const Queue& queue) {
   constexpr int N = kVectorSize<T>;
   const G g(args);
   const Params<G> p{g, Divisor(g.channels / N), Divisor(g.width.results),
-                    static_cast<int>(CountResults(args) / N)};
+                    static_cast<int>(args.CountResults() / N)};
   const auto launch = [&]<bool kBackward, int kTaps>() {
     return Launch("sm80/one_axis", OneAxisKernel<G, T, kBackward, kTaps>,
                   {CeilDiv(p.count, kResults<kTaps> * kThreads), kThreads}, queue, p);
@@ -101,7 +95,7 @@ cudaError_t LaunchOver(const AvgPool3dArgs& args, const Queue& queue) {
 bool FitsOneAxis(const AvgPool3dArgs& args) {
   return args.axes[0].IsUnpooled() && args.axes[1].IsUnpooled() && args.type != DType::kFloat64 &&
          args.axes[2].MostTaps(args.backward) <= kMostOneAxisTaps && args.HasVectors() &&
-         AreAligned(16, args.source, args.result) && CountResults(args) <= (1 << 30);
+         AreAligned(16, args.source, args.result) && args.CountResults() <= (1 << 30);
 }
 
 cudaError_t LaunchOneAxis(const AvgPool3dArgs& args, const Queue& queue) {
