@@ -22,8 +22,7 @@ def multiply(options: Options, x: jax.Array, weight: jax.Array) -> jax.Array:
     whole = functools.partial(_multiply, options)
     rows = weight.shape[0] * x.shape[0]
     is_small = is_static(rows, x.size) and rows <= _MOST_SMALL_ROWS
-    is_small = is_small and rows * x.shape[1] <= _MOST_SMALL_INPUTS
-    if not (options.shared_x and is_small):
+    if not (options.shared_x and is_small and rows * x.shape[1] <= _MOST_SMALL_INPUTS):
         return whole(x, weight)
     by_slot = functools.partial(multiply_by_slot, options)
     return jax.lax.platform_dependent(x, weight, cuda=by_slot, default=whole)
@@ -64,8 +63,9 @@ def finish(options: Options, products: jax.Array, bias: jax.Array | None) -> jax
 def result_spec(options: Options, operands: Operands) -> PartitionSpec:
     """On an Explicit mesh."""
     x, weight, bias = operands
-    rows = [None, *leading_spec(x, 1)] if options.shared_x else [*leading_spec(x, 2)]
-    own_slots, by_instances = rows[::-1] if options.slot_axis and not options.shared_x else rows
+    of_x = leading_spec(x, 2)
+    own_slots = None if options.shared_x else of_x[options.slot_axis]
+    by_instances = of_x[0 if options.shared_x else 1 - options.slot_axis]
     by_slots, _, by_outputs = leading_spec(weight, 3)
     of_bias = (None, None) if bias is None else tuple(leading_spec(bias, 2))
     instances, slots, outputs = first_claims(

@@ -74,17 +74,15 @@ def test_an_explicit_mesh_may_divide_any_axis(operator, implementation):
         if size % 2 == 0
     ]
     for axes in [operator.axes, *alone]:
-        specs = [
-            P(*("x" if i == axis else None for i in range(len(shape))))
-            for shape, axis in zip(shapes, axes, strict=True)
-        ]
+        specs = dataclasses.replace(operator, axes=axes).specs()
         operands = [
             jax.ShapeDtypeStruct(shape, "float32", sharding=NamedSharding(mesh, spec))
             for shape, spec in zip(shapes, specs, strict=True)
         ]
         with jax.set_mesh(mesh):
             gradients = jax.eval_shape(train(operator.using(implementation)), *operands)[1]
-        assert [x.sharding.spec for x in gradients] == specs
+        for gradient, operand in zip(gradients, operands, strict=True):
+            assert gradient.sharding.spec == jax.typeof(operand).sharding.spec
 
 
 @pytest.mark.parametrize(
