@@ -68,9 +68,9 @@ const char* WhyXlaIsFaster(const BatchFcArgs& args) {
   // The gradient of x then takes further launches.
   if (args.narrow && args.x_sharers && !args.IsExact() && rows < 131072)
     return "XLA is faster on a shared x with under 131,072 instances over all slots";
-  // The backward kernel would spend too long loading the weight twice, to repeat the product.
+  // The backward kernel would spend too long repeating the product, or loading the weight twice.
   if (args.activation != Activation::kNone && !args.IsExact() &&
-      args.inputs * args.outputs > 4096 && args.instances < 8192)
+      args.inputs * args.outputs > (IsTiny(args) ? 200 : 4096) && args.instances < 8192)
     return "XLA is faster on under 8,192 instances of a large layer with an activation";
   return args.y_grad ? nullptr : WhyXlaIsFasterForward(args, rows);
 }
