@@ -15,7 +15,7 @@ namespace jax_ops {
 namespace ensemble {
 namespace {
 
-constexpr int kJoinThreads = 128;
+constexpr int kOwnModels = MostFewModels(4) / MostSmallModels(4), kJoinThreads = 128;
 
 struct Params : StreamEnsembleArgs {
   TeamLayout layout;
@@ -29,29 +29,31 @@ __device__ int64_t EntryOf(const Params& p, const Divisor& repeat, int element, 
   return int64_t{repeat.Divide(element)} * p.models + index;
 }
 
+// The models that one thread places, from `first` on.
 template <typename S>
-struct Model {
-  int length = 0, offset = 0;
-  S weight = 0;
+struct OwnModels {
+  int lengths[kOwnModels] = {}, offsets[kOwnModels] = {};
+  S weights[kOwnModels] = {};
 
-  __device__ Model(const Params& p, int element, int index) {
-    if (index >= p.models) return;
-    const auto read = [&]<typename V>(V& value, const Shared& array, const Divisor& repeat) {
-      const int64_t at = EntryOf(p, repeat, element, index);
-      if (array.data) value = static_cast<const V*>(array.data)[at];
+  __device__ OwnModels(const Params& p, int element, int first) {
+    if (first >= p.models) return;
+    const auto read = [&]<typename V>(V* values, const Shared& array, const Divisor& repeat) {
+      if (!array.data) return;
+      const V* const own = static_cast<const V*>(array.data) + EntryOf(p, repeat, element, first);
+#pragma unroll
+      for (int i = 0; i < kOwnModels; ++i) {
+        if (i < p.models - first) values[i] = own[i];
+      }
     };
-    read(length, p.lengths, p.lengths_repeat), read(offset, p.offsets, p.offsets_repeat);
-    read(weight, p.weights, p.weights_repeat);
+    read(lengths, p.lengths, p.lengths_repeat), read(offsets, p.offsets, p.offsets_repeat);
+    read(weights, p.weights, p.weights_repeat);
   }
 
-  __device__ static void Prefetch(const Params& p, int element, int index) {
-    if (index >= p.models) return;
-    const auto fetch = [&](size_t size, const Shared& array, const Divisor& repeat) {
-      const int64_t at = EntryOf(p, repeat, element, index);
-      if (array.data) ptx::PrefetchToL2(static_cast<const char*>(array.data) + at * size);
-    };
-    fetch(4, p.lengths, p.lengths_repeat), fetch(4, p.offsets, p.offsets_repeat);
-    fetch(sizeof(S), p.weights, p.weights_repeat);
+  __device__ int64_t CountLogits() const {
+    int64_t count = 0;
+#pragma unroll
+    for (const int length : lengths) count += max(length, 0);
+    return count;
   }
 };
 
@@ -66,38 +68,44 @@ __global__ void __launch_bounds__(MostSmallModels(sizeof(Sum<T>)))
   const int size = min(length - origin, p.layout.padded);
   const int64_t base = int64_t{element} * length + origin;
   const BlockTeam<T> team(p.layout, static_cast<const T*>(p.logits) + base, size);
-  Model<S> next(p, element, threadIdx.x);
+  const int first = threadIdx.x * kOwnModels;
+  const OwnModels<S> own(p, element, first);
   team.Prefetch();
-  Model<S>::Prefetch(p, element, blockDim.x + threadIdx.x * 8);  // Those of the later rounds.
   if (p.means || p.total) team.KeepSigmoids();
-  team.Sync();  // Every sigmoid is kept.
 
   S* const parts = static_cast<S*>(p.slice_sums) + slice;
+  const auto put_part = [&](int index, S sum) {
+    if (p.means) parts[(int64_t{element} * p.models + index) * p.slices] = sum;
+  };
   S terms = 0;
-  int64_t reached = 0;
-#pragma unroll 1
-  for (int done = 0; done < p.models; done += blockDim.x) {
-    const int index = done + threadIdx.x;
-    const Model<S> model = next;
-    next = Model<S>(p, element, index + blockDim.x);
-    const int count = max(model.length, 0);
-    int64_t offset = model.offset;
-    if (!p.offsets.data) {
-      const Scan<int64_t> scan = BlockScan<kWarpSize>(int64_t{count});
-      offset = reached + scan.before, reached += scan.total;
-    }
-    const bool is_valid = count == 0 || (offset >= 0 && offset + count <= length);
+  const unsigned beyond = length + 1u;
+  unsigned offset =
+      p.offsets.data ? 0 : min(BlockScan<kWarpSize>(own.CountLogits()).before, int64_t{beyond});
+#pragma unroll
+  for (int i = 0; i < kOwnModels && first + i < p.models; ++i) {
+    const unsigned count = max(own.lengths[i], 0);
+    if (p.offsets.data) offset = min(static_cast<unsigned>(own.offsets[i]), beyond);
+    const unsigned next = min(offset + count, beyond);
     const auto place = [&](int position) { return min(max(position - origin, 0), size); };
-    const bool has_logits = is_valid && count > 0;
-    const int begin = has_logits ? place(offset) : 0, end = has_logits ? place(offset + count) : 0;
-    S share = 0, sum = is_valid ? 0 : kNaN<S>;
-    if (begin < end) {
-      share = model.weight / count;
-      if (p.means || p.total) sum = team.SumSigmoids(begin, end);
+    const int begin = place(offset), end = next < beyond ? place(next) : begin;
+    const S sum = count > 0 && next == beyond ? kNaN<S> : 0;
+    S share = 0;
+    if (begin < end) share = own.weights[i] / count;
+    if (begin == end) put_part(first + i, sum);
+    team.KeepModel(first + i, {begin, end, share});
+    terms += sum, offset = next;
+  }
+  team.Sync();  // Every sigmoid and model is kept.
+
+  // The slice's models are mostly neighbours, so here each gets a thread of its own.
+#pragma unroll 1
+  for (int index = threadIdx.x; index - LaneIndex() < p.models; index += blockDim.x) {
+    const auto [begin, end, share] = index < p.models ? team.ModelAt(index) : PlacedModel<S>{};
+    if (begin < end && (p.means || p.total)) {
+      const S sum = team.SumSigmoids(begin, end);
+      put_part(index, sum), terms += share * sum;
     }
-    if (p.logits_grad) team.PutModel(index, index < p.models, begin, end, cotangent * share);
-    if (p.means && index < p.models) parts[(int64_t{element} * p.models + index) * p.slices] = sum;
-    terms += share * sum;
+    if (p.logits_grad) team.PutModel(index, index < p.models, {begin, end, cotangent * share});
   }
   if (p.total) {
     terms = team.Total(terms);
@@ -114,7 +122,8 @@ __global__ void __launch_bounds__(kJoinThreads) JoinSlicesKernel(const __grid_co
   const int64_t own = (int64_t{blockIdx.x} * kJoinThreads + threadIdx.x) >> p.join_lanes_log2;
   const int result = min(own, last);
   const auto [element, index] = p.by_results.DivMod(result);
-  const int length = p.means ? Model<S>(p, element, index).length : 1;
+  const int32_t* const lengths = static_cast<const int32_t*>(p.lengths.data);
+  const int length = p.means ? lengths[EntryOf(p, p.lengths_repeat, element, index)] : 1;
   const S* const parts = static_cast<const S*>(p.slice_sums) + int64_t{result} * p.slices;
   const S sum = LaneSum(AddStrided(S{0}, parts, lane, p.slices, lanes), lanes);
   if (lane == 0 && own <= last)

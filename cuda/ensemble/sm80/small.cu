@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(Owner::kTeams == 1 ? MostSmallModels(sizeof(Su
   const S sum = p.HasMeans() ? team.SumSigmoids(model.begin, model.end, 1 << lanes_log2) : 0;
   const S scale = model.Finish(sum, [&](S value) { return team.Total(value); });
   if (!p.logits_grad) return;
-  team.PutModel(index, model.leads(), model.begin, model.end, scale);
+  team.PutModel(index, model.leads(), {model.begin, model.end, scale});
   team.StoreGradient(static_cast<T*>(p.logits_grad) + int64_t{element} * size, exists);
 }
 

@@ -21,6 +21,13 @@ struct alignas(4) Range {
   uint16_t begin, count;
 };
 
+// A model's logits among the team's, and what their sigmoids or slopes are multiplied by.
+template <typename S>
+struct PlacedModel {
+  int begin, end;
+  S scale;
+};
+
 // A bit for each of a block's stretches: the logits that a warp takes at once.
 inline constexpr int kStretch = kRun * kWarpSize;
 struct Stretches {
@@ -149,14 +156,22 @@ class Team {
     return sum;
   }
 
-  // A model's logits, and what their slopes are multiplied by. The whole warp calls this; in a
-  // block, with 32 consecutive models.
-  __device__ void PutModel(int model, bool exists, int begin, int end, S scale) const {
-    if (exists) {
-      scales()[model] = scale;
-      ranges()[model] = {static_cast<uint16_t>(begin), static_cast<uint16_t>(end - begin)};
-    }
+  __device__ void KeepModel(int model, PlacedModel<S> placed) const {
+    scales()[model] = placed.scale;
+    ranges()[model] = {static_cast<uint16_t>(placed.begin),
+                       static_cast<uint16_t>(placed.end - placed.begin)};
+  }
+
+  __device__ PlacedModel<S> ModelAt(int model) const {
+    const Range range = ranges()[model];
+    return {range.begin, range.begin + range.count, scales()[model]};
+  }
+
+  // For the gradient. The whole warp calls this; in a block, with 32 consecutive models.
+  __device__ void PutModel(int model, bool exists, PlacedModel<S> placed) const {
+    if (exists) KeepModel(model, placed);
     if (!kIsBlock) return;
+    const int begin = placed.begin, end = placed.end;
     const uint64_t own = exists && begin < end ? (uint64_t{2} << (end - 1) / kStretch) -
                                                      (uint64_t{1} << begin / kStretch)
                                                : 0;
