@@ -47,11 +47,11 @@ struct AnyOrderParams : Params {
             aligned};
   }
 
-  // Gives each batch element up to `most_blocks`.
+  // Gives each batch element up to `most_blocks`, or all of them where it is sure to have work.
   cudaError_t LaunchWave(const char* name, void (*kernel)(AnyOrderParams), int64_t most_blocks,
                          const Queue& queue) {
-    element_blocks =
-        std::clamp<int64_t>(ResidentBlocks(queue, kernel, kThreads) / batch, 1, most_blocks);
+    const int64_t wave = ResidentBlocks(queue, kernel, kThreads) / batch;
+    element_blocks = ignores_order ? most_blocks : std::clamp<int64_t>(wave, 1, most_blocks);
     return Launch(name, kernel, {batch * element_blocks, kThreads}, queue, *this);
   }
 };

@@ -14,6 +14,7 @@ namespace jax_ops::ensemble {
 namespace {
 
 constexpr int kRadix = 16, kChunk = kLargestChunk / kRadix / kRadix;
+constexpr int kOwnModels = 4, kShortest = 4;  // See ShortModelsKernel.
 static_assert(kChunkSums == kThreads + kRadix + 1 && kLongSegment >= 2 * kChunk);
 
 // The sums of the smallest chunks come first, and those of the largest last.
@@ -64,8 +65,8 @@ __global__ void __launch_bounds__(kThreads) ChunksKernel(const __grid_constant__
   }
 }
 
-// One lane's share of a segment's sum.
-template <typename T>
+// One lane's share of a segment's sum, with kLoads vectors in flight.
+template <typename T, int kLoads>
 class SegmentSum {
  public:
   using S = Sum<T>;
@@ -166,37 +167,122 @@ __device__ Sum<T> SumByLane(const AnyOrderParams& p, Segment segment) {
     const int owner = is_rare ? __ffs(rest) - 1 : LaneIndex();
     const Segment shared{__shfl_sync(kAllLanes, segment.begin, owner),
                          __shfl_sync(kAllLanes, is_short ? 0 : segment.length, owner)};
-    const Sum<T> whole = LaneSum(SegmentSum<T>(p, shared, lanes).sum, lanes);
+    const Sum<T> whole = LaneSum(SegmentSum<T, 2>(p, shared, lanes).sum, lanes);
     if (LaneIndex() == owner && !is_short) sum = whole;
   }
   return sum;
 }
 
-template <typename T, bool kByLane>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 4 && !kByLane ? 4 : 3)
-    ModelsKernel(const __grid_constant__ AnyOrderParams p) {
+// The models of a block's batch element, from their operands to their results.
+template <typename T>
+class Models {
+ public:
+  using S = Sum<T>;
+  struct Model {
+    int offset, length;
+    S weight;
+  };
+
+  __device__ explicit Models(const AnyOrderParams& p)
+      : p_(p),
+        offsets_(p.offsets.At<int32_t>(p.element(), p.models)),
+        lengths_(p.lengths.At<int32_t>(p.element(), p.models)),
+        weights_(p.weights.At<S>(p.element(), p.models)) {}
+
+  __device__ bool Has(unsigned index) const { return index < static_cast<unsigned>(p_.models); }
+
+  __device__ Model Read(unsigned index) const {
+    if (!Has(index)) return {};
+    return {offsets_[index], lengths_[index], p_.total ? weights_[index] : 0};
+  }
+
+  __device__ Segment Place(const Model& model) const {
+    return p_.Place<T>(model.offset, model.length);
+  }
+
+  // Stores its mean if that is wanted, and returns its term of the total.
+  __device__ S Finish(unsigned index, const Model& model, S sum) const {
+    const S mean = model.length <= 0 ? 0 : Place(model).is_valid ? sum / model.length : kNaN<S>;
+    if (p_.means && Has(index))
+      static_cast<S*>(p_.means)[int64_t{p_.element()} * p_.models + index] = mean;
+    return model.length > 0 ? model.weight * mean : 0;
+  }
+
+  // The whole block calls this.
+  __device__ void StoreTerms(double terms) const {
+    if (!p_.total) return;
+    terms = BlockSum(terms);
+    if (threadIdx.x == 0) static_cast<S*>(p_.any_order.terms)[blockIdx.x] = terms;
+  }
+
+ private:
+  const AnyOrderParams& p_;
+  const int32_t *offsets_, *lengths_;
+  const S* weights_;
+};
+
+// A lane has several models at once, with the logits of the shortest all in flight. Its models lie
+// far apart, so that a stretch of longer ones is spread over the blocks.
+template <typename T>
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 3)
+    ShortModelsKernel(const __grid_constant__ AnyOrderParams p) {
   using S = Sum<T>;
   if (!p.HasWork<T>()) return;
-  const int element = p.element(), teams = kThreads / p.lanes, team = threadIdx.x / p.lanes;
-  const bool leads = threadIdx.x == team * p.lanes + 0u;
-  int model = p.block() * teams + team;
-  int offset = p.OffsetOf(element, model), length = p.LengthOf(element, model);
+  const Models<T> models(p);
+  const T* const logits = static_cast<const T*>(p.logits) + p.element() * p.length;
+  const unsigned stride = p.element_blocks * kThreads;
   double total = 0;
-  for (int next; model - team < p.models; model = next) {
-    const Segment segment = p.Place<T>(offset, length);
-    next = model + p.element_blocks * teams;
-    offset = p.OffsetOf(element, next), length = p.LengthOf(element, next);
-    const S weight = p.total && segment.length > 0 ? p.weights.At<S>(element, p.models)[model] : 0;
-    const S sum = kByLane ? SumByLane<T>(p, segment)
-                          : LaneSum(SegmentSum<T>(p, segment, p.lanes).sum, p.lanes);
-    const S mean = segment.is_valid ? sum / max(segment.length, 1) : kNaN<S>;
-    if (!leads || model >= p.models) continue;
-    if (p.means) static_cast<S*>(p.means)[int64_t{element} * p.models + model] = mean;
-    total += weight * mean;
+  for (unsigned first = p.block() * kThreads + threadIdx.x; models.Has(first - threadIdx.x);
+       first += kOwnModels * stride) {
+    typename Models<T>::Model own[kOwnModels];
+#pragma unroll
+    for (int i = 0; i < kOwnModels; ++i) own[i] = models.Read(first + i * stride);
+    T x[kOwnModels][kShortest];
+    unsigned longer = 0;  // A bit for each model.
+#pragma unroll
+    for (int i = 0; i < kOwnModels; ++i) {
+      const int length = models.Place(own[i]).length;
+      longer |= (length > kShortest) << i;
+#pragma unroll
+      for (int j = 0; j < kShortest; ++j)
+        x[i][j] = j < length ? logits[int64_t{own[i].offset} + j] : T(-kInfinity<S>);
+    }
+    S terms = 0;
+#pragma unroll
+    for (int i = 0; i < kOwnModels; ++i) {
+      S sum = 0;
+#pragma unroll
+      for (const T logit : x[i]) sum += Sigmoid<S>::ValueOf(static_cast<S>(logit));
+      if (!(longer >> i & 1)) terms += models.Finish(first + i * stride, own[i], sum);
+    }
+#pragma unroll 1
+    for (unsigned rest = __reduce_or_sync(kAllLanes, longer); rest; rest &= rest - 1) {
+      const int i = __ffs(rest) - 1;
+      const unsigned index = longer >> i & 1 ? first + i * stride : p.models;
+      const auto model = models.Read(index);
+      terms += models.Finish(index, model, SumByLane<T>(p, models.Place(model)));
+    }
+    total += terms;
   }
-  if (!p.total) return;
-  total = BlockSum(total);
-  if (threadIdx.x == 0) static_cast<S*>(p.any_order.terms)[blockIdx.x] = total;
+  models.StoreTerms(total);
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads, 3)
+    ModelsKernel(const __grid_constant__ AnyOrderParams p) {
+  if (!p.HasWork<T>()) return;
+  const Models<T> models(p);
+  const unsigned teams = kThreads / p.lanes, team = threadIdx.x / p.lanes;
+  const unsigned stride = p.element_blocks * teams;
+  unsigned index = p.block() * teams + team;
+  double total = 0;
+  for (auto next = models.Read(index); models.Has(index - team); index += stride) {
+    const auto model = next;
+    next = models.Read(index + stride);
+    const Sum<T> sum = LaneSum(SegmentSum<T, kLoads>(p, models.Place(model), p.lanes).sum, p.lanes);
+    if (threadIdx.x == team * p.lanes) total += models.Finish(index, model, sum);
+  }
+  models.StoreTerms(total);
 }
 
 }  // namespace
@@ -209,9 +295,10 @@ cudaError_t LaunchAnyOrderSums(Params& given, const Queue& queue) {
   return DispatchFloat(p.type, [&]<typename T>() {
     cudaError_t error = p.LaunchWave("sm80/chunks", ChunksKernel<T>, p.CountLargestChunks(), queue);
     if (error) return error;
-    error = p.LaunchWave("sm80/any_order_sums",
-                         p.lanes == 1 ? ModelsKernel<T, true> : ModelsKernel<T, false>,
-                         std::min(CeilDiv(p.models, kThreads / p.lanes), kMostTerms), queue);
+    const bool is_short = p.lanes == 1;
+    const int at_once = is_short ? kThreads * kOwnModels : kThreads / p.lanes;
+    error = p.LaunchWave("sm80/any_order_sums", is_short ? ShortModelsKernel<T> : ModelsKernel<T>,
+                         std::min(CeilDiv(p.models, at_once), kMostTerms), queue);
     given.element_blocks = p.element_blocks;
     return error;
   });
