@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax_ops._batch_fc import reference
 from jax_ops._batch_fc.arguments import Operands, Options
 from jax_ops._core.buffers import Buffer, stand_in
+from jax_ops._core.checks import sum_type
 from jax_ops._core.gradient import Wanted, gradient_types
 from jax_ops._core.plan import Plan
 from jax_ops._core.precision import for_xla
@@ -68,18 +69,28 @@ def _backward(options: Options, layers: Operands, cotangent: _Output, wanted: Wa
     if not options.shared_x or "x" not in wanted:
         return kernel(options, inputs, types)
 
-    # The sum over the slots is one product of depth S * O, which XLA runs at the speed of memory.
     dtype = types.pop("x_grad")
     is_given = options.slot_axis and not options.activation
     types |= {} if is_given else {"product_grad": dtype}
     gradients = kernel(options, inputs, types) if types else _Gradients()
     grad = cotangent.y if gradients.product_grad is None else gradients.product_grad
     x_grad = leave_to_compiler(
-        lambda pair: product("...nso,...sio->...ni", *pair, for_xla(options.full_precision, None)),
+        lambda pair: _sum_over_slots(options, *pair),
         (grad, layers.weight.astype(dtype)),
         leading_spec(grad, grad.ndim - 2),
     )
     return gradients._replace(x_grad=x_grad)
+
+
+def _sum_over_slots(options: Options, product_grad: jax.Array, weight: jax.Array) -> jax.Array:
+    """The gradient of a shared x."""
+    multiply = functools.partial(product, precision=for_xla(options.full_precision, None))
+    (instances, slots, _), inputs = product_grad.shape[-3:], weight.shape[-2]
+    if weight.ndim == 3 and reference.is_small(slots, instances, inputs):
+        each = multiply("nso,sio->sni", product_grad, weight)
+        return each.sum(0, sum_type(each)).astype(each.dtype)
+    # One product of depth S * O, which XLA runs at the speed of memory after two transposes.
+    return multiply("...nso,...sio->...ni", product_grad, weight)
 
 
 class _Kernels(NamedTuple):

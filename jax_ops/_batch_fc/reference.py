@@ -1,28 +1,39 @@
 """The definition in plain `jax.numpy`."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import PartitionSpec
 
 from jax_ops._batch_fc.arguments import ACTIVATIONS, Operands, Options
 from jax_ops._core.checks import sum_type
 from jax_ops._core.precision import for_xla
 from jax_ops._core.sharding import first_claims, leading_spec, leave_to_compiler
-from jax_ops._core.sums import product
+from jax_ops._core.sums import product, sigmoid
 from jax_ops._core.symbolic import is_static
 
-# Up to so many of the slots' inputs, a GPU's time is that of its launches.
-_MOST_SMALL_INPUTS = 2**20
+# A shared x may be repeated for each slot up to so many elements, which is a few megabytes.
+_MOST_REPEATED_INPUTS = 2**21
 _MOST_SMALL_ROWS = 2**15
+
+
+def is_small(slots: int, instances: int, inputs: int) -> bool:
+    """Whether a GPU's time for layers with a shared x is that of their launches."""
+    return _can_repeat(slots, instances, inputs) and slots * instances <= _MOST_SMALL_ROWS
+
+
+def _can_repeat(*shape: int) -> bool:
+    return is_static(*shape) and math.prod(shape) <= _MOST_REPEATED_INPUTS
 
 
 def multiply(options: Options, x: jax.Array, weight: jax.Array) -> jax.Array:
     whole = functools.partial(_multiply, options)
-    rows = weight.shape[0] * x.shape[0]
-    is_small = is_static(rows, x.size) and rows <= _MOST_SMALL_ROWS
-    if not (options.shared_x and is_small and rows * x.shape[1] <= _MOST_SMALL_INPUTS):
+    # With the slots last, one wide product has no result to transpose.
+    suits_slots = is_small if options.slot_axis else _can_repeat
+    if not (options.shared_x and suits_slots(weight.shape[0], *x.shape)):
         return whole(x, weight)
     by_slot = functools.partial(multiply_by_slot, options)
     return jax.lax.platform_dependent(x, weight, cuda=by_slot, default=whole)
@@ -51,13 +62,35 @@ def _multiply(options: Options, x: jax.Array, weight: jax.Array) -> jax.Array:
 def finish(options: Options, products: jax.Array, bias: jax.Array | None) -> jax.Array:
     """Adds the bias, and applies the activation."""
     activation, dtype = ACTIVATIONS[options.activation], products.dtype
-    # XLA fuses these into the product only if nothing widens in between. They round once.
-    y = products if activation in (None, "relu", "tanh") else products.astype(sum_type(products))
+    # XLA fuses the others into the product, if nothing widens in between. They do not cancel.
+    y = products.astype(sum_type(products)) if activation in ("gelu", "silu") else products
     if bias is not None:
         # Through the sum type, so that the bias's gradient is summed in it.
         wide = jnp.expand_dims(bias.astype(dtype).astype(sum_type(y)), 1 - options.slot_axis)
         y += (wide + jnp.zeros_like(y, wide.dtype)).astype(y.dtype)
+        if activation and (y.dtype != dtype or _has_few_long_columns(y, bias)):
+            y = _storing_gradient(dtype, y)
+    if activation == "sigmoid" and dtype.itemsize == 2:
+        return sigmoid(y)
     return (getattr(jax.nn, activation)(y) if activation else y).astype(dtype)
+
+
+def _has_few_long_columns(y: jax.Array, bias: jax.Array) -> bool:
+    return is_static(*y.shape) and bias.size <= 4096 and y.size >= 512 * bias.size
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _storing_gradient(dtype: np.dtype, y: jax.Array) -> jax.Array:
+    """XLA would store it wider, or from the few blocks that sum the bias's gradient."""
+    return y
+
+
+@_storing_gradient.defjvp
+def _store_tangent(
+    dtype: np.dtype, primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    (y,), (tangent,) = primals, tangents
+    return y, jax.lax.optimization_barrier(tangent.astype(dtype)).astype(y.dtype)
 
 
 def result_spec(options: Options, operands: Operands) -> PartitionSpec:

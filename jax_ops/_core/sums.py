@@ -1,4 +1,4 @@
-"""Sums and products that several operators need to keep their digits."""
+"""Sums, products and slopes that several operators need to keep their digits."""
 
 import functools
 
@@ -40,3 +40,12 @@ def rescale(weights: jax.Array, axis: int | None = None) -> jax.Array:
 def divide_or_zero(x: jax.Array, total: jax.Array) -> jax.Array:
     """0 where `total` is 0, unless `x` is NaN."""
     return x * (total != 0) / jnp.where(total == 0, 1, total)
+
+
+@jax.custom_jvp
+def sigmoid(x: jax.Array) -> jax.Array:
+    return jax.nn.sigmoid(x)
+
+
+# The usual s * (1 - s) rounds to 0 from a logit of 17 on, or of 6 in bfloat16.
+sigmoid.defjvps(lambda tangent, value, x: tangent * value * sigmoid(-x))

@@ -9,7 +9,7 @@ import numpy as np
 
 from jax_ops._core.checks import sum_type
 from jax_ops._core.sharding import leading_spec, leave_to_compiler
-from jax_ops._core.sums import divide_or_zero, rescale
+from jax_ops._core.sums import divide_or_zero, rescale, sigmoid
 from jax_ops._core.symbolic import is_static
 from jax_ops._ensemble.arguments import Operands, Options
 
@@ -94,21 +94,12 @@ def _divide(sums: jax.Array, lengths: jax.Array, valid: jax.Array) -> jax.Array:
     return jnp.where(valid, means, jnp.nan)
 
 
-@jax.custom_jvp
-def _sigmoid(x: jax.Array) -> jax.Array:
-    return jax.nn.sigmoid(x)
-
-
-# The usual s * (1 - s) rounds to 0 from a logit of 17 on.
-_sigmoid.defjvps(lambda tangent, value, x: tangent * value * _sigmoid(-x))
-
-
 def _means(logits: jax.Array, lengths: jax.Array, offsets: jax.Array | None = None) -> jax.Array:
     size = logits.shape[0]
     begin, end, valid = _locate(size, lengths, offsets)
     # A logit that no model owns may hold anything, and still has the gradient 0.
     owners = jnp.zeros(size + 1, jnp.int32).at[begin].add(1).at[end].add(-1).cumsum()[:size]
-    values = _sigmoid(jnp.where(owners > 0, logits.astype(sum_type(logits)), 0))
+    values = sigmoid(jnp.where(owners > 0, logits.astype(sum_type(logits)), 0))
     if is_static(size):
         return _divide(_pyramid_sums(values, begin, end), lengths, valid)
     sums = _range_sums(jnp.pad(values, (1, 0)), begin.astype(jnp.int32), end.astype(jnp.int32))

@@ -214,6 +214,13 @@ def test_saturating_activations_at_both_ends_and_near_zero(activation):
         assert_close(got[0, :, 0], np.float32(want), 4e-6)
 
 
+def test_a_sigmoid_keeps_its_slope_where_it_rounds_to_one(implementation):
+    z, one = np.resize([-12, 0, 8, 12], (1, 512, 1)), jnp.ones((1, 1, 1), jnp.bfloat16)
+    layer = functools.partial(jax_ops.batch_fc, activation="sigmoid", implementation=implementation)
+    gradient = jax.grad(lambda x: layer(x, one, 0 * one[0]).sum())(z.astype(jnp.bfloat16))
+    np.testing.assert_allclose(np.float64(gradient), activate("sigmoid", z)[1], rtol=2**-6)
+
+
 @pytest.mark.parametrize(
     ("widths", "options"),
     [
