@@ -72,16 +72,19 @@ class ShortTileWork : TileWork<T, kGradient, kHasOffsets> {
   static constexpr int kOwnModels = 4;
 
   // Calls `alone(i)` for each index of a short range. For each lane with a long one, the whole warp
-  // calls `together(lane, from, to)`.
+  // then calls `together(lane, from, to)`, which must replace what `alone` did.
   __device__ __forceinline__ static void Visit(int from, int to, auto alone, auto together) {
     const bool is_long = to - from > kWarpSize;
-#pragma unroll 1
-    for (int first = from; !is_long && first < to; first += 4) {
+    const auto four_from = [&](int first) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        if (first + i < to) alone(first + i);
+        if (i < to - first) alone(first + i);
       }
-    }
+    };
+    four_from(from);
+    if (!__any_sync(kAllLanes, to - from > 4)) return;
+#pragma unroll 1
+    for (int first = from + 4; !is_long && first < to; first += 4) four_from(first);
 #pragma unroll 1
     for (unsigned rest = __ballot_sync(kAllLanes, is_long); rest; rest &= rest - 1) {
       const int owner = __ffs(rest) - 1;

@@ -36,7 +36,6 @@ struct Tile {
 
   __device__ static int IndexOf(int load) { return (load * kThreads + threadIdx.x) * N; }
 
-  // The whole warp calls this.
   __device__ void PutSigmoids(RangeSums<T>& sums) const {
 #pragma unroll
     for (int load = 0; load < kLoads; ++load) {
@@ -45,7 +44,6 @@ struct Tile {
       for (int i = 0; i < N; ++i) values[i] = Sigmoid<S>::ValueOf(logits[load][i]);
       sums.Put(load * kThreads + threadIdx.x, values);
     }
-    sums.SumRuns();
   }
 
   // For a tile whose slopes all have one scale. Returns this thread's sum of sigmoids.

@@ -88,8 +88,9 @@ class TileWork {
   // Takes the sum of the part of a model that lies in this tile. For the total, it stores
   // nothing, and returns that part's term.
   __device__ S Deliver(const Model& model, S weight, S sum) const {
+    // TotalKernel finds a model that is out of range.
+    if (p_.total) return weight * (sum * Reciprocal(static_cast<S>(model.length)));
     if (!IsValid(model)) return 0;
-    if (p_.total) return weight * (sum / model.length);
     if (model.begin < 0) {
       static_cast<S*>(p_.tile_heads)[entry_] = sum;
     } else {
@@ -137,7 +138,7 @@ class TileWork {
     int offset = kHasOffsets ? p_.OffsetOf(element_, model.index) : 0;
     S weight = WeightOf(model.index);
     const int64_t covered = FindEndOfModels();
-    if (p_.HasSums()) tile_.PutSigmoids(range_sums);
+    if (p_.HasSums()) tile_.PutSigmoids(range_sums), range_sums.SumRuns();
 
     const int end = min(max(covered, int64_t{0}), int64_t{tile_.span.end});
     int reached = tile_.span.begin;
