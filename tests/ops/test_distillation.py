@@ -110,8 +110,14 @@ def check_student(shape, dtype, **options):
     """As `check`, without the teacher's gradient."""
     student, teacher = (random(seed, shape, dtype, 3.0) for seed in (0, 1))
     options["reduction"] = "none"
+
+    def loss(s, **rest):
+        # Or XLA would spend minutes working out a large teacher's softmax as it compiles.
+        hidden = jax.lax.optimization_barrier(teacher)
+        return jax_ops.distillation_loss(s, hidden, **options, **rest)
+
     assert_accurate(
-        lambda s, **rest: jax_ops.distillation_loss(s, teacher, **options, **rest),
+        loss,
         lambda s, cotangent: answer(s, teacher.astype(s.dtype), cotangent, **options)[:2],
         [student],
         random(2, shape[:1]),
