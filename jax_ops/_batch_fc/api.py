@@ -28,7 +28,7 @@ def batch_fc(
 
     Args:
       x: `[S, N, I]`, or `[N, S, I]` with `slot_axis=1`. All slots share an `[N, I]`, which is
-        not broadcast in memory.
+        not broadcast in memory, beyond a few megabytes.
       weight: `[S, I, O]`.
       bias: `[S, O]`, or None.
       activation: None, `"relu"`, `"gelu"`, `"silu"`, `"tanh"` or `"sigmoid"`, as in `jax.nn`.

@@ -62,7 +62,7 @@ def _multiply(options: Options, x: jax.Array, weight: jax.Array) -> jax.Array:
 def finish(options: Options, products: jax.Array, bias: jax.Array | None) -> jax.Array:
     """Adds the bias, and applies the activation."""
     activation, dtype = ACTIVATIONS[options.activation], products.dtype
-    # XLA fuses the others into the product, if nothing widens in between. They do not cancel.
+    # These two lose digits in 16 bits. XLA fuses the others into the product if nothing widens.
     y = products.astype(sum_type(products)) if activation in ("gelu", "silu") else products
     if bias is not None:
         # Through the sum type, so that the bias's gradient is summed in it.
@@ -81,7 +81,10 @@ def _has_few_long_columns(y: jax.Array, bias: jax.Array) -> bool:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _storing_gradient(dtype: np.dtype, y: jax.Array) -> jax.Array:
-    """XLA would store it wider, or from the few blocks that sum the bias's gradient."""
+    """The identity, whose gradient is stored in `dtype` by a pass of its own.
+
+    Left alone, XLA stores it wider, or from the few blocks that sum the bias's gradient.
+    """
     return y
 
 
