@@ -70,7 +70,7 @@ def dot_product_attention(
 
     The other arguments and the result are those of `sliding_window_attention`.
     """
-    heads = arguments.parse_heads(query, key, value)
+    heads = arguments.parse_heads(query, key, value, axis_name)
     queries, keys = heads.scores_shape[-2:]
     options, operands = arguments.parse(
         heads,
@@ -138,7 +138,7 @@ def sliding_window_attention(
     Returns:
       `[..., T, N, Hv]`, or that and the log-sum-exp.
     """
-    heads = arguments.parse_heads(query, key, value)
+    heads = arguments.parse_heads(query, key, value, axis_name)
     options, operands = arguments.parse(
         heads,
         window=window,

@@ -9,19 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jax_ops._attention import key_heads
 from jax_ops._attention import segment_ids as ids
 from jax_ops._core import checks
 from jax_ops._core import precision as precisions
 from jax_ops._core.buffers import Buffer, stand_in
 from jax_ops._core.implementation import Implementation, resolve
-from jax_ops._core.sharding import (
-    broadcast_over_batch,
-    count_explicit_shards,
-    leading_spec,
-    leave_to_compiler,
-    mesh_axes,
-    whole_along,
-)
+from jax_ops._core.sharding import broadcast_over_batch
 from jax_ops._core.split import AxisName, Split
 from jax_ops._core.symbolic import is_static
 
@@ -97,7 +91,9 @@ class Operands(NamedTuple):
         return getattr(self, f"head_{name}") if plain is None else plain[..., None, None, :, :]
 
 
-def parse_heads(query: ArrayLike, key: ArrayLike, value: ArrayLike) -> Separate:
+def parse_heads(
+    query: ArrayLike, key: ArrayLike, value: ArrayLike, axis_name: AxisName = None
+) -> Separate:
     q, k, v = checks.promote(*map(checks.float_array, Separate._fields, (query, key, value)))
     for name, x in zip(Separate._fields, (q, k, v), strict=True):
         if x.ndim < 3 or x.shape[-1] == 0:
@@ -115,7 +111,7 @@ def parse_heads(query: ArrayLike, key: ArrayLike, value: ArrayLike) -> Separate:
     group = count_group(heads, kv_heads, "key")
     batch = checks.broadcast_shapes(query=q.shape[:-3], key=k.shape[:-3], value=v.shape[:-3])
     q, k, v = (checks.broadcast_widely(x, batch + x.shape[-3:]) for x in (q, k, v))
-    k, v = (_beside_queries(x, q) for x in (k, v))
+    k, v = key_heads.beside_queries(q, k, v, Split.of(axis_name, q, -3))
     if k.shape[-2] != kv_heads:
         kv_heads, group = k.shape[-2], heads // k.shape[-2]
     return Separate(q.reshape(*batch, queries, kv_heads, group, size), k, v)
@@ -130,31 +126,6 @@ def count_group(heads: int, kv_heads: int, keys_name: str) -> int:
             f"got {heads}"
         )
     return group
-
-
-def _beside_queries(x: jax.Array, query: jax.Array) -> jax.Array:
-    """On an Explicit mesh, divides keys or values as the query heads are.
-
-    With fewer heads than devices, each is repeated until every device has its own.
-    """
-    *_, tokens, names = map(mesh_axes, leading_spec(query, query.ndim - 1))
-    given = leading_spec(x, x.ndim)
-    spec = given if tokens else whole_along(x, [x.ndim - 3])
-    copies = 1
-    if names and x.size:
-        devices = count_explicit_shards(query, -2)
-        copies = devices // math.gcd(devices, x.shape[-2])
-        others = [tuple(a for a in mesh_axes(entry) if a not in names) for entry in spec[:-2]]
-        spec = spec.update(partitions=[*others, names, None])
-    if spec == given and copies == 1:
-        return x
-
-    def repeat(arrays: list[jax.Array]) -> jax.Array:
-        *rows, heads, size = x.shape
-        wider = checks.broadcast_widely(arrays[0][..., None, :], (*rows, heads, copies, size))
-        return wider.reshape(*rows, heads * copies, size)
-
-    return leave_to_compiler(repeat, [x, query], spec)
 
 
 def parse_packed(qkv: ArrayLike) -> Packed:

@@ -86,10 +86,10 @@ class FlaxAttention:
                 )
         if dtype is not None:
             query, key, value = (x.astype(dtype) for x in (query, key, value))
-        heads = parse_heads(query, key, value)
+        given = self.options
+        heads = parse_heads(query, key, value, given["axis_name"])
         if mask is not None:
             mask = checks.array("mask", mask).astype(bool)
-        given = self.options
         window = parse_local_window(given["window"], is_causal)
         chosen: dict[str, Any] = {
             "window": window,

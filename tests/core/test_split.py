@@ -25,6 +25,7 @@ from operator_table import assert_trees_close
 
 import jax_ops
 from jax_ops import avg_pool, cross_entropy, dot_product_attention, sliding_window_attention
+from jax_ops._attention.arguments import parse_heads
 
 WAYS = ["explicit", "auto", "shard_map"]
 ROWS, SEQUENCE, CLASSES = P("data"), P("data", "x"), P("data", None, "x")
@@ -125,17 +126,38 @@ def test_wide_ids_and_a_traced_offset_count_over_all_shares():
 
 
 @crossed({"kv_heads": [1, 2], "implementation": ["xla", SHARDED]})
-def test_query_heads_stay_divided_beside_fewer_key_heads(kv_heads, implementation):
+@pytest.mark.parametrize("way", ["explicit", "auto"])
+def test_query_heads_stay_divided_beside_fewer_key_heads(way, kv_heads, implementation):
     by_head, keys = P("data", None, "x"), ((2, 6, kv_heads, 4), ROWS)
 
     def attend(q, k, v, sinks, **rest):
-        return sliding_window_attention(q, k, v, sinks=sinks, **rest)
+        dropout = {"dropout_rate": 0.2, "dropout_rng": jax.random.key(1)}
+        return dot_product_attention(q, k, v, sinks=sinks, **dropout, **rest)
 
     call = Divided(attend, [((2, 6, 12, 4), by_head), keys, keys, ((12,), P("x"))], by_head)
-    found = collectives(call.check("explicit", implementation))
+    found = collectives(call.check(way, implementation, axis_name=None))
     # Only gradients travel: the sinks' over "data", and those of the keys and the values.
     summed, gathered = [12, 96, 96], [96 * kv_heads] * 2
     assert found == {"all-reduce": summed} | ({"all-gather": gathered} if kv_heads > 1 else {})
+
+
+@pytest.mark.parametrize(
+    ("sizes", "batch", "queries", "axis_name", "kv_heads"),
+    [
+        pytest.param({"x": 8}, 2, 16, None, 8, id="an axis too long for the batch"),
+        pytest.param({"x": 4, "data": 2}, 2, 16, None, 4, id="the same before the batch's"),
+        pytest.param({"data": 2, "x": 4}, 8, 16, None, 4, id="the last of several"),
+        pytest.param({"data": 8}, 8, 16, None, 2, id="the batch's only axis"),
+        pytest.param({"x": 1, "data": 8}, 8, 16, None, 2, id="the same beside an idle one"),
+        pytest.param({"data": 2, "x": 4}, 2, 16, "x", 2, id="the sequence's axis"),
+        pytest.param({"x": 8}, 2, 1, None, 2, id="a cache"),
+    ],
+)
+def test_the_key_heads_on_an_auto_mesh(sizes, batch, queries, axis_name, kv_heads):
+    q, k = (jax.ShapeDtypeStruct((batch, *x, 4), "float32") for x in [(queries, 8), (16, 2)])
+    with jax.set_mesh(cpu_mesh(AxisType.Auto, **sizes)):
+        heads = jax.eval_shape(functools.partial(parse_heads, axis_name=axis_name), q, k, k)
+    assert heads.key.shape[-2] == heads.value.shape[-2] == kv_heads
 
 
 def test_keys_alone_may_be_divided(implementation):
