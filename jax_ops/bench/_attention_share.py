@@ -25,8 +25,10 @@ class _InnerShare(Split):
 def share(case: Case, window: arguments.Window) -> Case:
     """The peer is our call on the share alone, whose first queries see fewer keys."""
 
-    def attend(*qkv: jax.Array, implementation: Implementation = None) -> arguments.Result:
-        heads = arguments.parse_heads(*qkv)
+    def attend(
+        query: jax.Array, key: jax.Array, value: jax.Array, implementation: Implementation = None
+    ) -> arguments.Result:
+        heads = arguments.parse_heads(query, key, value)
         options, operands = arguments.parse(
             heads,
             window=window,
