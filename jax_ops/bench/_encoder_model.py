@@ -53,7 +53,9 @@ def encoder(
     def loss(
         attention: Function, score: Function, seed: int, weights: Weights, _: Weights, data: Any
     ) -> Any:
-        x = (weights["tokens"][data["text"]] + weights["positions"]).astype(dtype)
+        # Were they broadcast, their gradient's sum would make XLA transpose every layer's batch.
+        positions = weights["positions"][np.tile(np.arange(tokens), (batch, 1))]
+        x = (weights["tokens"][data["text"]] + positions).astype(dtype)
         key = jax.random.fold_in(jax.random.key(seed), data["step"])
         y: Any = Layers(attention(data["lengths"][:, 0])).apply(
             weights["layers"], x, jnp.arange(tokens) < data["lengths"], rngs={"dropout": key}
