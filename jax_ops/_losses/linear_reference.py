@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
+from jax_ops._core import propagation
 from jax_ops._core.checks import sum_type
 from jax_ops._core.sharding import (
     free_auto_axes,
@@ -138,6 +139,7 @@ def in_chunks(
     split, row_spec = options.split, options.row_spec
     row_names = tuple(name for entry in row_spec for name in mesh_axes(entry))
     names = row_names + (() if split.is_local else split.names)
+    is_guessed = any(name in mesh_of(operands).auto_axes for name in row_names)
 
     def of_share(share: LinearOperands) -> Loss:
         chunks = Chunks.of(options, share)
@@ -153,8 +155,12 @@ def in_chunks(
         operands = operands._replace(factors=factors)
         if not names:
             return of_share(operands)
-        specs = _specs(split, row_spec, operands)
-        return on_shares(of_share, names, operands, specs, shares.result_specs(options, row_spec))
+        specs = _specs(split, row_spec, operands), shares.result_specs(options, row_spec)
+        if not is_guessed:
+            return on_shares(of_share, names, operands, *specs)
+        result = on_shares(of_share, names, map_rows(propagation.enter, operands), *specs)
+        rows = operands.student_hidden.sum(-1)
+        return jax.tree.map(lambda x: propagation.leave(x, rows) if x.ndim else x, result)
 
     by_row = leading_spec(operands.student_hidden, operands.student_hidden.ndim - 1)
     return leave_to_compiler(run, operands, shares.result_specs(options, by_row))

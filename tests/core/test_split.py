@@ -308,6 +308,29 @@ def test_each_device_chunks_its_own_rows(way, implementation, chunk_size):
     assert collectives(program[program.index("\nENTRY ") :]) == collectives(program)
 
 
+@crossed({"implementation": [SHARDED, "xla"], "reduction": ["mean", "none"]})
+def test_the_rows_that_a_loss_divides_stay_whole_in_the_model(implementation, reduction):
+    """Two tensor-parallel layers, beside a loss that also divides its rows along "x"."""
+
+    def model(x, up, down, head, labels, axis_name=None, **rest):
+        hidden = jax.lax.scan(lambda y, w: (y + jnp.tanh(y @ w[0]) @ w[1], None), x, (up, down))[0]
+        loss = jax_ops.linear_cross_entropy(
+            hidden, head, labels, chunk_size=4, reduction=reduction, **rest
+        )
+        return (loss * hidden[..., 0]).sum() if loss.ndim else loss
+
+    layers = [((2, 3, 8), P(None, None, "x")), ((2, 8, 3), P(None, "x"))]
+    labels = np.arange(48).reshape(8, 6) % 16, P("data")
+    call = Divided(model, [((8, 6, 3), P("data")), *layers, ((3, 16), P()), labels], P())
+    program = call.check("auto", implementation)
+    in_layers = collectives(program[: program.index("\nENTRY ")])
+    assert set(in_layers) == {"all-reduce"}
+    # The hidden states' gradient, and any losses by row, return to the model's sharding.
+    assert collectives(program)["all-gather"] == [4 * 6 * 4] * (reduction == "none") + [
+        4 * 6 * 3 * 4
+    ]
+
+
 @pytest.mark.parametrize("spmd_axis_name", [None, "x"])
 def test_mapped_linear_losses_keep_their_batch_divided(spmd_axis_name):
     def loss(hidden, head, axis_name=None, **rest):
