@@ -27,8 +27,10 @@ def leave(result: jax.Array, like: jax.Array) -> jax.Array:
 
 
 def _sharded_like(x: jax.Array, like: jax.Array) -> jax.Array:
-    # The ones carry the sharding, and XLA drops them once it has been propagated.
-    return x * jnp.where(True, 1, jax.lax.stop_gradient(like)).astype(x.dtype)
+    # Ones carry the sharding. On a GPU, XLA would fold them before it propagates, were it not for
+    # the barrier; it does so afterwards.
+    always = _barrier.bind(jnp.array(True), direction=_FORWARD)
+    return x * jnp.where(always, 1, jax.lax.stop_gradient(like)).astype(x.dtype)
 
 
 @jax.custom_jvp

@@ -76,6 +76,21 @@ def check_llama(devices):
         assert found == {"all-reduce": sums, "all-gather": [4 * 8 * 4 * rows // 2] * 2}, found
 
 
+def check_hidden_gradient(devices):
+    """It is sharded as the hidden states are, whichever way the loss divided their rows."""
+    mesh, rows = Mesh(np.reshape(devices, (2, 4)), ("data", "x")), 16_384
+    for by_row, gathered in ((P(("data", "x")), []), (P("data"), [2 * 4 * rows * WIDTH])):
+        program = compiled_text(
+            jax.grad(jax_ops.linear_cross_entropy),
+            mesh,
+            ((8, rows, WIDTH), "bfloat16", by_row),
+            ((WIDTH, CLASSES), "bfloat16", P()),
+            ((8, rows), "int32", by_row),
+        )
+        assert collectives(program).get("all-gather", []) == gathered, collectives(program)
+
+
 if __name__ == "__main__":
     check_batch_axes(jax.devices())
     check_llama(jax.devices())
+    check_hidden_gradient(jax.devices())
