@@ -9,7 +9,7 @@ from jax_ops._core.modes import standard_modes
 from jax_ops._kl_div import kernels, reference
 from jax_ops._kl_div.arguments import Reduction, parse
 
-_operator = Operator(kernels.compute, reference.compute)
+_operator = Operator(kernels.compute, reference.compute, kernels.preview)
 
 
 @standard_modes()

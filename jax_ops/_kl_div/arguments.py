@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from jax_ops._core import checks
 from jax_ops._core.buffers import Buffer
 from jax_ops._core.implementation import Implementation, resolve
+from jax_ops._core.sharding import broadcast_over_batch
 from jax_ops._core.symbolic import is_static
 
 Reduction = Literal["none", "row", "sum", "mean", "batchmean"]
@@ -62,7 +63,7 @@ def parse(
         resolve(implementation),
     )
     mask = None if where is None else checks.mask("where", where, shape)
-    return options, Operands(_expand(x, shape), _expand(t, shape), mask)
+    return options, Operands(_expand(x, shape, t), _expand(t, shape, x), mask)
 
 
 def finish(options: Options, shape: tuple[int, ...], loss: jax.Array) -> jax.Array:
@@ -75,6 +76,8 @@ def _count(reduction: str, shape: tuple[int, ...]) -> int:
     return math.prod({"mean": shape, "batchmean": shape[:1]}.get(reduction, ()))
 
 
-def _expand(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+def _expand(x: jax.Array, shape: tuple[int, ...], other: jax.Array) -> jax.Array:
     """Widens before it broadcasts, so that the gradient's sum does not run in 16 bits."""
-    return x if x.shape == shape else jnp.broadcast_to(x.astype(checks.sum_type(x)), shape)
+    if x.shape == shape:
+        return x
+    return broadcast_over_batch(x.astype(checks.sum_type(x)), shape, 0, like=other)

@@ -11,7 +11,9 @@ import numpy as np
 from jax_ops._core.buffers import Buffer
 from jax_ops._core.checks import sum_type
 from jax_ops._core.gradient import Wanted, can_scale_later, differentiable, scale_gradients
+from jax_ops._core.plan import Plan
 from jax_ops._core.primitive import Extents, Kernel
+from jax_ops._core.sharding import count_possible_shards
 from jax_ops._core.symbolic import is_static, resize
 from jax_ops._kl_div import reference
 from jax_ops._kl_div.arguments import Operands, Options, finish
@@ -102,6 +104,12 @@ def _join_short_rows(operands: Operands) -> Operands:
     candidates = range(1, _JOINED_ROW_SIZE // classes + 1)
     joined = max((n for n in candidates if batch[-1] // _ROWS_KEPT % n == 0), default=1)
     return jax.tree.map(lambda x: x.reshape(*batch[:-1], -1, joined * classes), operands)
+
+
+def preview(_: Options, operands: Operands) -> Plan:
+    """The kernel needs whole rows, and gains too little over XLA to risk their being gathered."""
+    may_be_divided = any(x.ndim and count_possible_shards(x, -1) > 1 for x in operands[:2])
+    return Plan(why_xla="devices may divide the last axis" if may_be_divided else "")
 
 
 @functools.partial(jax.jit, static_argnums=0)

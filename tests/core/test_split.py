@@ -168,6 +168,19 @@ def test_keys_alone_may_be_divided(implementation):
     call.check("explicit", SHARDED if implementation == "cuda" else "xla")
 
 
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_kl_div_leaves_divided_classes_to_xla(axis_type):
+    train = jax.jit(jax.grad(functools.partial(jax_ops.kl_div, log_target=True), (0, 1)))
+    operands = random(0, (2, 3, 8)), random(1, (8,))
+    assert "@jax_ops_kl_div" in lowered_for_a_gpu(train.trace(*operands))
+    expected = train(*operands)
+    with jax.set_mesh(cpu_mesh(axis_type, data=2, x=4)):
+        placed = jax.device_put(operands, (CLASSES, P("x")))
+        assert "@jax_ops_kl_div" not in lowered_for_a_gpu(train.trace(*placed))
+        assert_trees_close(jax.device_get(train(*placed)), expected)
+        assert collectives(train.lower(*placed).compile().as_text()) == {"all-reduce": [2 * 4]}
+
+
 def _every_option(logits, labels, weights, **rest):
     options = {"label_smoothing": 0.1, "z_loss": 0.1, "logits_soft_cap": 2.0, "return_aux": True}
     return cross_entropy(logits, labels, weights=weights, reduction="none", **options, **rest)
