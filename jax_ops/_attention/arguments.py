@@ -110,7 +110,8 @@ def parse_heads(
         )
     group = count_group(heads, kv_heads, "key")
     batch = checks.broadcast_shapes(query=q.shape[:-3], key=k.shape[:-3], value=v.shape[:-3])
-    q, k, v = (checks.broadcast_widely(x, batch + x.shape[-3:]) for x in (q, k, v))
+    whole = next((x for x in (q, k, v) if x.shape[:-3] == batch), q)
+    q, k, v = (checks.broadcast_widely(x, batch, 3, like=whole) for x in (q, k, v))
     k, v = key_heads.beside_queries(q, k, v, Split.of(axis_name, q, -3))
     if k.shape[-2] != kv_heads:
         kv_heads, group = k.shape[-2], heads // k.shape[-2]

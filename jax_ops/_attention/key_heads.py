@@ -70,7 +70,8 @@ def _repeat(x: jax.Array, copies: int, query: jax.Array) -> jax.Array:
 
     def repeat(arrays: list[jax.Array]) -> jax.Array:
         *rows, heads, size = x.shape
-        wider = checks.broadcast_widely(arrays[0][..., None, :], (*rows, heads, copies, size))
+        single = arrays[0][..., None, :]
+        wider = checks.broadcast_widely(single, (*rows, heads, copies), 1, like=single)
         return wider.reshape(*rows, heads * copies, size)
 
     return leave_to_compiler(repeat, [x, query], spec)

@@ -2,13 +2,15 @@
 
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
+
+from jax_ops._core.sharding import broadcast_over_batch
 
 Choice = TypeVar("Choice")
 
@@ -148,10 +150,12 @@ def _check_broadcast(name: str, x: jax.Array, shape: tuple[int, ...]) -> None:
 
 
 def broadcast_widely(
-    x: jax.Array, shape: tuple[int, ...], broadcast: Callable[..., jax.Array] = jnp.broadcast_to
+    x: jax.Array, batch: tuple[int, ...], core_rank: int, like: jax.Array
 ) -> jax.Array:
-    """Broadcasts in the sum type, because the gradient is a sum in the type that was broadcast."""
-    return x if x.shape == shape else broadcast(x.astype(sum_type(x)), shape).astype(x.dtype)
+    """`broadcast_over_batch` in the sum type, because the gradient is a sum in that type."""
+    if x.shape[: x.ndim - core_rank] == batch:
+        return x
+    return broadcast_over_batch(x.astype(sum_type(x)), batch, core_rank, like).astype(x.dtype)
 
 
 def choice(name: str, value: object, allowed: Sequence[Choice]) -> Choice:

@@ -95,10 +95,19 @@ def broadcast_over_batch(
     spec = leading_spec(like, len(batch))
     if x.shape == shape or like.shape[: len(batch)] != batch or not any(spec):
         return jnp.broadcast_to(x, shape)
-    spec = PartitionSpec(*spec, *leading_spec(x, x.ndim)[x.ndim - core_rank :])
-    return jnp.broadcast_to(
-        x, shape, out_sharding=NamedSharding(jax.typeof(like).sharding.mesh, spec)
+    # `x` keeps its own sharding of an axis, unless the batch has that axis or those mesh axes.
+    mesh, own = jax.typeof(like).sharding.mesh, leading_spec(x, x.ndim)
+    taken = {name for entry in spec for name in mesh_axes(entry)}
+    given, new = [*spec, *[None] * core_rank], len(shape) - x.ndim
+    kept = PartitionSpec(
+        *(
+            entry if entry == other or (not other and taken.isdisjoint(mesh_axes(entry))) else None
+            for entry, other in zip(own, given[new:], strict=True)
+        )
     )
+    x = x if kept == own else jax.sharding.reshard(x, NamedSharding(mesh, kept))
+    spec = first_claims(*zip(given, [*[None] * new, *kept], strict=True))
+    return jnp.broadcast_to(x, shape, out_sharding=NamedSharding(mesh, spec))
 
 
 def shard_as(gradient: jax.Array, aval: ShapedArray) -> jax.Array:

@@ -10,7 +10,6 @@ from jax.typing import ArrayLike
 from jax_ops._core import checks
 from jax_ops._core.buffers import Buffer, leaves_by_name
 from jax_ops._core.implementation import Implementation, resolve
-from jax_ops._core.sharding import broadcast_over_batch
 from jax_ops._core.symbolic import is_static
 
 
@@ -63,13 +62,10 @@ def parse(
         not is_static(logits.shape[-1], operands.lengths.shape[-1]),
     )
 
-    def broadcast(x: jax.Array, _: tuple[int, ...]) -> jax.Array:
-        return broadcast_over_batch(x, batch, 1, like=operands.logits)
-
     def align(x: jax.Array) -> jax.Array:
         if x.dtype == jnp.int32:
             return jnp.expand_dims(x, range(len(batch) + 1 - x.ndim))
-        return checks.broadcast_widely(x, batch + x.shape[-1:], broadcast)
+        return checks.broadcast_widely(x, batch, 1, like=operands.logits)
 
     return options, jax.tree.map(align, operands)
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_ops._core.checks import sum_type
+from jax_ops._core.sharding import first_claims, leading_spec, leave_to_compiler
 from jax_ops._kl_div.arguments import Operands, Options, finish
 
 
@@ -25,11 +26,19 @@ def terms(options: Options, operands: Operands) -> jax.Array:
     return jnp.where(absent, 0, probability * (log_probability - jnp.where(absent, 0, x)))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def compute(options: Options, operands: Operands) -> jax.Array:
+def _loss(options: Options, operands: Operands) -> jax.Array:
     values = terms(options, operands)
     if options.reduction == "none":
         return values
     if options.reduction == "row":
         return values.sum(-1)
     return finish(options, values.shape, values.sum() * options.grad_scale)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def compute(options: Options, operands: Operands) -> jax.Array:
+    """The operands need not be sharded alike."""
+    rank = operands.targets.ndim
+    rank = {"none": rank, "row": rank - 1}.get(options.reduction, 0)
+    spec = first_claims(*zip(*(leading_spec(x, rank) for x in operands[:2]), strict=True))
+    return leave_to_compiler(functools.partial(_loss, options), operands, spec)

@@ -93,6 +93,19 @@ def test_xlas_form_gathers_nothing(name):
     assert "all-gather" not in program
 
 
+@pytest.mark.parametrize("shared", [[0], [1, 2]], ids=["queries", "keys"])
+def test_the_gradient_of_heads_that_the_batch_shares_is_summed_in_place(shared):
+    def attend(*qkv, axis_name=None, **rest):
+        return jax_ops.dot_product_attention(*qkv, **rest)
+
+    def call(spec):
+        own = (4, 6, 4, 4), P("data")
+        return Divided(attend, [((6, 4, 4), spec) if i in shared else own for i in range(3)], P())
+
+    assert "all-gather" not in call(P()).check("explicit", data=4)
+    call(P(None, "data")).check("explicit", data=4)  # The batch has the first claim to this axis.
+
+
 def test_a_shared_input_beside_divided_outputs():
     layers = OPERATORS["batch_fc-by-slots-with-a-shared-x"]
     check_sharded_jit(dataclasses.replace(layers, axes=[None, 2, 1]), [AxisType.Explicit], 2)

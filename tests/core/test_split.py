@@ -181,6 +181,14 @@ def test_kl_div_leaves_divided_classes_to_xla(axis_type):
         assert collectives(train.lower(*placed).compile().as_text()) == {"all-reduce": [2 * 4]}
 
 
+@crossed({"reduction": ["none", "row", "sum"], "shape": [(4, 8), (8,)]})
+def test_the_operands_of_kl_div_need_not_be_sharded_alike(reduction, shape):
+    def loss(x, t, axis_name=None, **rest):
+        return jax_ops.kl_div(x, t, reduction=reduction, log_target=True, **rest)
+
+    Divided(loss, [((4, 8), P("data", "x")), (shape, P("data"))], None).check("explicit", None)
+
+
 def _every_option(logits, labels, weights, **rest):
     options = {"label_smoothing": 0.1, "z_loss": 0.1, "logits_soft_cap": 2.0, "return_aux": True}
     return cross_entropy(logits, labels, weights=weights, reduction="none", **options, **rest)
