@@ -3,9 +3,11 @@
 The compiler divides a kernel by its key heads, so each is repeated until every device has its own.
 """
 
+import functools
 import math
 
 import jax
+from jax.sharding import PartitionSpec
 
 from jax_ops._core import checks
 from jax_ops._core.sharding import (
@@ -67,7 +69,12 @@ def _repeat(x: jax.Array, copies: int, query: jax.Array) -> jax.Array:
         spec = spec.update(partitions=[*others, names, None])
     if spec == given and copies == 1:
         return x
+    return _repeat_as(spec, copies, x, query)
 
+
+# In an eager call `query` may be the only operand that lies on the devices.
+@functools.partial(jax.jit, static_argnums=(0, 1), keep_unused=True)
+def _repeat_as(spec: PartitionSpec, copies: int, x: jax.Array, query: jax.Array) -> jax.Array:
     def repeat(arrays: list[jax.Array]) -> jax.Array:
         *rows, heads, size = x.shape
         single = arrays[0][..., None, :]

@@ -160,6 +160,13 @@ def test_the_key_heads_on_an_auto_mesh(sizes, batch, queries, axis_name, kv_head
     assert heads.key.shape[-2] == heads.value.shape[-2] == kv_heads
 
 
+def test_an_eager_call_takes_numpy_keys_beside_divided_query_heads():
+    q, k = random(0, (2, 5, 4, 4)), random(1, (2, 5, 2, 4))
+    divided = jax.device_put(q, NamedSharding(cpu_mesh(AxisType.Explicit, x=4), P(None, None, "x")))
+    expected = dot_product_attention(q, k, k, precision="highest")
+    assert_trees_close(jax.device_get(dot_product_attention(divided, k, k)), expected)
+
+
 def test_keys_alone_may_be_divided(implementation):
     def decode(*qkv, **rest):
         return sliding_window_attention(*qkv, window=(9, 0), query_offset=20, **rest)
