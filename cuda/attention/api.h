@@ -70,6 +70,7 @@ struct AttentionArgs {
   DType type;
   bool full_precision;
   bool only_large_denominators;  // Those of the other rows are neither written nor read.
+  bool odd_seeds;                // Dropout's, which Hopper's kernels need.
   int batch, queries, keys, kv_heads, group;
   int64_t left, right;
   float scale;

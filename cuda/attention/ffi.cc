@@ -81,6 +81,7 @@ void ReadGeneralOptions(Call& call, AttentionArgs& args) {
     args.dropout_rate = static_cast<const float*>(call.Input("dropout_rate", "", DType::kFloat32));
     args.row_seeds = static_cast<const uint32_t*>(words("row_seeds", "ktg"));
     args.key_seeds = static_cast<const uint32_t*>(words("key_seeds", "s"));
+    args.odd_seeds = call.Flag("odd_seeds", false);
   }
 }
 

@@ -11,10 +11,15 @@ __device__ inline float DropoutScale(const Problem& p, int sequence) {
   return p.dropout_rate ? 1 / (1 - p.dropout_rate[sequence]) : 1;
 }
 
-// The same hash as jax_ops/_attention/dropout.py.
+// The same hash as jax_ops/_attention/dropout.py. The seeds are odd.
 __device__ inline bool IsDropped(uint32_t seed, uint32_t other_seed, uint32_t limit) {
+  return seed * other_seed < limit;
+}
+
+// For saved programs without `odd_seeds`.
+__device__ inline bool IsDroppedByAnySeeds(uint32_t seed, uint32_t other_seed, uint32_t limit) {
   const uint32_t mixed = (seed ^ other_seed) * 0x85ebca6bu;
-  return (mixed ^ mixed >> 15) * 0xc2b2ae35u < limit;
+  return IsDropped(mixed ^ mixed >> 15, 0xc2b2ae35u, limit);
 }
 
 __device__ inline uint32_t DropLimit(const Problem& p, int sequence) {
@@ -121,8 +126,11 @@ class Pairs {
     const uint32_t limit = DropLimit(p_, sequence_);
     const uint32_t* const row_seeds = SeedsOf<Side::kQueries>(p_, sequence_, head_);
     const uint32_t* const key_seeds = SeedsOf<Side::kKeys>(p_, sequence_, head_);
-    return Select(
-        [&](int row, int key) { return IsDropped(row_seeds[row], key_seeds[key], limit); });
+    return Select([&](int row, int key) {
+      const uint32_t seed = row_seeds[row], other_seed = key_seeds[key];
+      return p_.odd_seeds ? IsDropped(seed, other_seed, limit)
+                          : IsDroppedByAnySeeds(seed, other_seed, limit);
+    });
   }
 
   // Takes the gradients of the weights after dropout to those of the weights before it.

@@ -39,7 +39,8 @@ bool IsWide(const AttentionArgs& args) {
 bool RunsOnHopper(const AttentionArgs& args, const Device& device) {
   // Beside larger heads, shared memory has no room for a bias.
   const bool has_form =
-      !args.ChangesWeights() || (args.head_size() <= 128 && args.bias.size <= INT_MAX);
+      !args.ChangesWeights() || (args.head_size() <= 128 && args.bias.size <= INT_MAX &&
+                                 (!args.dropout_rate || args.odd_seeds));
   // A few rows, as in decoding, would leave most of a tile empty.
   const bool is_self_attention = args.queries == args.keys && !args.IsGeneral();
   const bool fills_tiles = args.rows() > (is_self_attention ? 32 : 64);

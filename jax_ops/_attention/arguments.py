@@ -40,6 +40,8 @@ class Options(NamedTuple):
     """Of the sequence."""
     offsets: range | None = None
     """With a split, what `query_offset` lies in, if that is known."""
+    odd_seeds: bool = True
+    """Tells the kernels which hash dropout has. Only saved programs have the other."""
 
 
 class Separate(NamedTuple):

@@ -1,7 +1,8 @@
 """Which attention weights are dropped.
 
-Threefry gives each query row and each key a seed, from the caller's key and their indices. A pair's
-fate is then a cheap hash of its two seeds, which `cuda/attention/pairs.cuh` computes too.
+Threefry gives each query row and each key an odd seed, from the caller's key and their indices. The
+high bits of their 32-bit product then decide a pair, here and in `cuda/attention/pairs.cuh`. That
+is multiply-shift hashing: any one row's pairs are independent, and so are any one key's.
 """
 
 import functools
@@ -19,6 +20,8 @@ from jax_ops._core.sharding import vary_together
 from jax_ops._core.split import Split
 
 _Words = list[jax.Array]
+# Odd, and so large that no sequence's key is one that a caller would count up to.
+_SEQUENCE_STEP = np.uint32(0x9E3779B9)
 
 
 def with_dropout(
@@ -47,8 +50,7 @@ def with_dropout(
 
 def factors(rate: jax.Array, row_seeds: jax.Array, key_seeds: jax.Array) -> jax.Array:
     """What dropout multiplies each weight by. The seeds broadcast against each other."""
-    mixed = (row_seeds ^ key_seeds).view(jnp.uint32) * np.uint32(0x85EBCA6B)
-    is_kept = (mixed ^ mixed >> 15) * np.uint32(0xC2B2AE35) >= (rate * 2.0**32).astype(jnp.uint32)
+    is_kept = (row_seeds * key_seeds).view(jnp.uint32) >= (rate * 2.0**32).astype(jnp.uint32)
     return is_kept / (1 - rate)
 
 
@@ -69,24 +71,27 @@ def _seed(
     split: Split, shape: tuple[int, ...], broadcast: bool, rate: jax.Array, words: jax.Array
 ) -> dict[str, jax.Array]:
     *batch, queries, kv_heads, group, keys = shape
-    zero = jnp.zeros((), jnp.uint32)
 
     def index(*sizes: int) -> jax.Array:
         return jnp.arange(math.prod(sizes), dtype=jnp.uint32).reshape(sizes)
 
-    key = [zero, zero]
-    for pair in jnp.pad(words, (0, len(words) % 2)).reshape(-1, 2):  # Some kinds of key are longer.
-        key = _threefry(list(pair), key)
+    key, *others = map(list, jnp.pad(words, (0, len(words) % 2)).reshape(-1, 2))
+    for other in others:  # Some kinds of key are longer.
+        key = _threefry(other, key)
+
+    # One call each, because XLA would give every link of a chain a launch of its own.
+    def draw(sequence: jax.Array, head: ArrayLike, position: jax.Array) -> jax.Array:
+        own_key = [key[0] + (sequence + 1) * _SEQUENCE_STEP, key[1]]
+        return (_threefry(own_key, [jnp.asarray(head), position])[0] | 1).view(jnp.int32)
+
     sequence = index(*batch, 1) * (not broadcast)
     head = index(kv_heads, 1, group) * (not broadcast)
-    by_sequence = _threefry(key, [sequence, zero])
-    by_head = _threefry(key, [sequence[..., None, None], head + 1])
-    rate = jax.lax.stop_gradient(rate.astype(jnp.float32))
     position = index(queries, 1) + jnp.uint32(split.start(queries))
+    rate = jax.lax.stop_gradient(rate.astype(jnp.float32))
     return {
         "dropout_rate": jnp.broadcast_to(jnp.where((rate >= 0) & (rate < 1), rate, jnp.nan), batch),
-        "row_seeds": _threefry(by_head, [position, zero])[0].view(jnp.int32),
-        "key_seeds": _threefry(by_sequence, [index(split.whole(keys)), zero])[0].view(jnp.int32),
+        "row_seeds": draw(sequence[..., None, None], head + 1, position),
+        "key_seeds": draw(sequence, np.uint32(0), index(split.whole(keys))),
     }
 
 
