@@ -4,8 +4,11 @@ A range is `(begin, end, has_holes)`. The kernels visit only what lies in the ra
 single pairs only where there are holes. A causal or padding mask has none, and is never read again.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_ops._attention.arguments import Operands, Options
 from jax_ops._attention.reference import key_bounds, window_bounds
@@ -71,15 +74,25 @@ def _in_words(x: jax.Array, axis: int) -> jax.Array:
 
 
 def _pack(flags: jax.Array) -> jax.Array:
-    bits = _in_words(flags, -1).astype(jnp.uint32)
-    return (bits << jnp.arange(32, dtype=jnp.uint32)).sum(-1, jnp.uint32)
+    """From slices, since XLA gives a sum over 32 flags a thread for each."""
+    bits = jnp.unstack(_in_words(flags, -1).astype(jnp.uint32), axis=-1)
+    return functools.reduce(jax.lax.bitwise_or, (x << i for i, x in enumerate(bits)))
 
 
 def _transpose_words(words: jax.Array) -> jax.Array:
-    """From each query's words of keys to each key's words of queries."""
-    bit = jnp.arange(32, dtype=jnp.uint32)
-    rows = _in_words(words, -2)[..., None]
-    columns = ((rows >> bit & 1) << bit[:, None, None]).sum(-3, jnp.uint32)
+    """From each query's words of keys to each key's words of queries.
+
+    In each square of 32 by 32 bits, ever smaller blocks swap across the diagonal.
+    """
+    rows = list(jnp.unstack(_in_words(words, -2), axis=-2))
+    for size in (16, 8, 4, 2, 1):
+        firsts = [i for i in range(32) if not i & size]
+        low = np.uint32(sum(1 << i for i in firsts))
+        for i in firsts:
+            change = (rows[i] >> size ^ rows[i + size]) & low
+            rows[i], rows[i + size] = rows[i] ^ change << size, rows[i + size] ^ change
+    # Or each of the 32 results would repeat the swaps.
+    columns = jnp.stack(jax.lax.optimization_barrier(rows), -1)
     return jax.lax.collapse(columns, -2).swapaxes(-1, -2)
 
 
