@@ -51,6 +51,7 @@ inline constexpr int kEnsembleTileBytes = 16384, kEnsembleGroupModels = 4096;
 // Both fit in a block's shared memory, on any GPU.
 constexpr int MostFewModels(int sum_bytes) { return 16384 / sum_bytes; }
 constexpr int MostSliceLogits(int sum_bytes) { return 49152 / sum_bytes; }
+inline constexpr int kMostFewLogits = 1 << 23;  // So that a block's positions add up in 31 bits.
 
 // See sm80/any_order_sums.cu.
 inline constexpr int kLongSegment = 512, kLargestChunk = 32768, kChunkSums = 273, kMostTerms = 1024;
@@ -66,9 +67,9 @@ struct DigitRange {
 // For many segments that may not lie in order. Without it, their results are undefined.
 struct AnyOrderWorkspace {
   // For the sums.
-  int32_t* has_long;  // [batch, groups]
-  void* chunk_sums;   // [batch, kChunkSums * largest chunks]
-  void* terms;        // [batch, up to kMostTerms]
+  uint32_t* long_regions;  // [batch, groups]: a bit for each region that a long segment may meet.
+  void* chunk_sums;        // [batch, kChunkSums * largest chunks]
+  void* terms;             // [batch, up to kMostTerms]
   // For the gradient.
   void* edges;         // [batch, 2, models]
   uint32_t* heads;     // [batch, edge tiles, kTileLists]

@@ -32,7 +32,7 @@ AnyOrderWorkspace TakeAnyOrderWorkspace(Call& call, const Segments& args, bool w
     return call.Workspace(name, axes, DType::kInt32, gradient, sizes);
   };
   const AnyOrderWorkspace taken{
-      static_cast<int32_t*>(call.Workspace("has_long", "g", DType::kInt32, sums)),
+      static_cast<uint32_t*>(call.Workspace("has_long", "g", DType::kInt32, sums)),
       call.Workspace("chunk_sums", "sc", sum_type, sums,
                      {{'s', 1, "l", kLargestChunk}, {'c', kChunkSums}}),
       call.Workspace("terms", "b", sum_type, sums, {{'b', kMostTerms}}),
@@ -41,7 +41,7 @@ AnyOrderWorkspace TakeAnyOrderWorkspace(Call& call, const Segments& args, bool w
       static_cast<int64_t*>(
           words("trees", "ud", {tiles, {'d', 2 * CountShareDigits(SizeOf(sum_type))}})),
       static_cast<DigitRange*>(words("ranges", "r", {{'r', 2}}))};
-  const bool can_sum = taken.has_long && taken.chunk_sums && taken.terms;
+  const bool can_sum = taken.long_regions && taken.chunk_sums && taken.terms;
   if (!needed) return can_sum ? taken : AnyOrderWorkspace{};
   call.Require((!sums || can_sum) &&
                    (!gradient || (taken.edges && taken.heads && taken.trees && taken.ranges)),
@@ -60,7 +60,7 @@ void TakeSliceWorkspace(Call& call, StreamEnsembleArgs& args) {
   args.slices = std::min(slices, call.SmallExtent('p') / words);
   const bool fits = args.slices > 0 && args.models <= MostFewModels(SizeOf(sum_type)) &&
                     CeilDiv(args.length, args.slices) <= MostSliceLogits(SizeOf(sum_type)) &&
-                    args.batch <= INT_MAX / args.models;
+                    args.batch <= INT_MAX / args.models && args.length <= kMostFewLogits;
   args.slice_sums = fits ? sums : nullptr;
 }
 

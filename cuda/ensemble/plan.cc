@@ -10,12 +10,13 @@ int64_t CountEnsembleTiles(const Segments& args) {
 }
 
 int CountEnsembleGroups(const Segments& args) {
-  return std::min(CeilDiv(args.models, kEnsembleGroupModels), 1024);
+  return std::min(CeilDiv(args.models, kEnsembleGroupModels), 512);  // One wave of blocks.
 }
 
 int64_t CountEnsembleSlices(const Segments& args) {
-  // One wave of blocks, if that leaves each more logits than models.
-  const int64_t useful = CeilDiv(args.length, std::max<int64_t>(2048, 2 * int64_t{args.models}));
+  // One wave of blocks. For the means each stores a sum for every model, and should read more.
+  const int64_t stored = args.means ? args.models : 0;
+  const int64_t useful = CeilDiv(args.length, std::max<int64_t>(2048, 2 * stored));
   return std::max(CeilDiv(args.length, MostSliceLogits(SizeOf(SumType(args.type)))),
                   std::min(128 / std::max<int64_t>(args.batch, 1), useful));
 }

@@ -102,7 +102,7 @@ def _large_forward(
     logits, lengths, _, weights = operands
     name = "means" if weights is None or "weights" in wanted else "total"
     # A scalar nearly always has the cotangent 1, so write its gradient now, while the logits are
-    # on chip. The backward kernels then find nothing to do.
+    # on chip. In 16 bits the backward kernels then find nothing to do.
     is_scalar = weights is not None and logits.ndim == 1
     types = {name: sum_type(logits), "logits_grad": wanted.get("logits") if is_scalar else None}
     results = _large_kernel(options, _Inputs(operands), types)
@@ -124,6 +124,8 @@ def _large_backward(
     )
     if "logits" not in wanted:
         return results
+    if _scales_unit_gradients(operands):
+        return results._replace(logits_grad=scale_gradients(forward.logits_grad, cotangent))
     if operands.weights is None:
         inputs = _Inputs(operands._replace(weights=cotangent))
     else:

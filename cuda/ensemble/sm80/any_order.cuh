@@ -17,7 +17,8 @@ struct Segment {
 };
 
 struct AnyOrderParams : Params {
-  int lanes = 1;  // That share a model.
+  int lanes = 1;        // That share a model.
+  int region_log2 = 0;  // The positions are cut into up to 32 regions, of whole chunks.
 
   __device__ int element() const { return blockIdx.x / element_blocks; }
   __device__ int block() const { return blockIdx.x % element_blocks; }

@@ -15,6 +15,8 @@ namespace {
 
 constexpr int kRadix = 16, kChunk = kLargestChunk / kRadix / kRadix;
 constexpr int kOwnModels = 4, kShortest = 4;  // See ShortModelsKernel.
+// The chunks of fewer cost no more than finding out whether they are needed.
+constexpr int kLeastSparedLogits = 1 << 22;
 static_assert(kChunkSums == kThreads + kRadix + 1 && kLongSegment >= 2 * kChunk);
 
 // The sums of the smallest chunks come first, and those of the largest last.
@@ -25,18 +27,49 @@ __device__ S* ChunkSums(const AnyOrderParams& p, int level) {
          (int64_t{p.element()} * kChunkSums + before) * p.CountLargestChunks();
 }
 
+// Marks the regions that long segments meet, where no plan of tiles has.
+template <typename T>
+__global__ void __launch_bounds__(kThreads)
+    FindLongKernel(const __grid_constant__ AnyOrderParams p) {
+  __shared__ unsigned all;
+  const int element = blockIdx.x / p.groups;
+  const int first = blockIdx.x % p.groups * p.group_size + threadIdx.x * kModelsPerThread;
+  if (threadIdx.x == 0) all = 0;
+  __syncthreads();  // It is cleared.
+#pragma unroll 1
+  for (int done = 0; done < p.group_size; done += kModelsAtOnce) {
+    if (!HasLong(Adjacent(p, element, first + done, 0).lengths)) continue;
+    const Placed models(p, element, first + done, p.Skew<T>(element));
+    unsigned regions = 0;
+#pragma unroll
+    for (int i = 0; i < kModelsPerThread; ++i) {
+      const auto region = [&](int index) {
+        return min((models.skew + max(models.offsets[i], 0) + index) >> p.region_log2, int64_t{31});
+      };
+      if (models.lengths[i] > kLongSegment)
+        regions |= (2u << region(models.lengths[i])) - (1u << region(0));
+    }
+    atomicOr(&all, regions);
+  }
+  __syncthreads();  // Every region is marked.
+  if (threadIdx.x == 0) p.any_order.long_regions[blockIdx.x] = all;
+}
+
 template <typename T>
 __global__ void __launch_bounds__(kThreads) ChunksKernel(const __grid_constant__ AnyOrderParams p) {
   using S = Sum<T>;
   constexpr int N = kChunk / kRadix, kSteps = 4;
   __shared__ S sums[kThreads];
   if (!p.HasWork<T>()) return;
-  bool has_long = p.ignores_order;
-  for (int group = threadIdx.x; !p.ignores_order && group < p.groups; group += kThreads)
-    has_long |= p.any_order.has_long[int64_t{p.element()} * p.groups + group];
-  if (!__syncthreads_or(has_long)) return;
+  const uint32_t* const marks = p.any_order.long_regions;
+  unsigned regions = marks ? 0 : ~0u;
+#pragma unroll 4
+  for (int group = threadIdx.x; marks && group < p.groups; group += kThreads)
+    regions |= marks[int64_t{p.element()} * p.groups + group];
+  if (!__syncthreads_or(regions != 0)) return;
 
   for (int64_t chunk = p.block(); chunk < p.CountLargestChunks(); chunk += p.element_blocks) {
+    if (!__syncthreads_or(regions >> (chunk * kLargestChunk >> p.region_log2) & 1)) continue;
     const T* const logits = static_cast<const T*>(p.logits) + p.IndexOf<T>(chunk * kLargestChunk);
     const Span<N> span = p.SpanFrom<T, N>(chunk * kLargestChunk, kLargestChunk);
 #pragma unroll 1
@@ -125,8 +158,8 @@ class SegmentSum {
   __device__ void AddChunks(int level, int first, int last) {
     const S* const chunks = ChunkSums<S>(p_, level);
 #pragma unroll 1
-    for (int i = first + lane_; i < last; i += kLoads * lanes_)
-      sum += SumStrided<kLoads>(chunks + i, last - i, lanes_);
+    for (int i = first + lane_; i < last; i += kRadix / 2 * lanes_)
+      sum += SumStrided<kRadix / 2>(chunks + i, last - i, lanes_);
   }
 
   const AnyOrderParams& p_;
@@ -256,10 +289,12 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 3)
       if (!(longer >> i & 1)) terms += models.Finish(first + i * stride, own[i], sum);
     }
 #pragma unroll 1
-    for (unsigned rest = __reduce_or_sync(kAllLanes, longer); rest; rest &= rest - 1) {
-      const int i = __ffs(rest) - 1;
-      const unsigned index = longer >> i & 1 ? first + i * stride : p.models;
-      const auto model = models.Read(index);
+    for (; __any_sync(kAllLanes, longer); longer &= longer - 1) {
+      const int next = __ffs(longer) - 1;
+      typename Models<T>::Model model{};
+#pragma unroll
+      for (int i = 0; i < kOwnModels; ++i) model = i == next ? own[i] : model;
+      const unsigned index = longer ? first + next * stride : p.models;
       terms += models.Finish(index, model, SumByLane<T>(p, models.Place(model)));
     }
     total += terms;
@@ -289,11 +324,18 @@ __global__ void __launch_bounds__(kThreads, 3)
 
 cudaError_t LaunchAnyOrderSums(Params& given, const Queue& queue) {
   AnyOrderParams p{given};
+  p.region_log2 = std::bit_width<uint64_t>((p.CountLargestChunks() - 1) / 32 * kLargestChunk |
+                                           (kLargestChunk - 1));
   // Two vectors each, of a segment of the mean length.
   p.lanes = std::bit_ceil<unsigned>(
       std::clamp<int64_t>(p.length * SizeOf(p.type) / 32 / p.models, 1, kWarpSize));
+  if (p.ignores_order && p.batch * p.length < kLeastSparedLogits)
+    p.any_order.long_regions = nullptr;
   return DispatchFloat(p.type, [&]<typename T>() {
-    cudaError_t error = p.LaunchWave("sm80/chunks", ChunksKernel<T>, p.CountLargestChunks(), queue);
+    cudaError_t error = cudaSuccess;
+    if (p.ignores_order && p.any_order.long_regions)
+      error = Launch("sm80/find_long", FindLongKernel<T>, {p.batch * p.groups, kThreads}, queue, p);
+    if (!error) error = p.LaunchWave("sm80/chunks", ChunksKernel<T>, p.CountLargestChunks(), queue);
     if (error) return error;
     const bool is_short = p.lanes == 1;
     const int at_once = is_short ? kThreads * kOwnModels : kThreads / p.lanes;

@@ -29,32 +29,66 @@ __device__ int64_t EntryOf(const Params& p, const Divisor& repeat, int element, 
   return int64_t{repeat.Divide(element)} * p.models + index;
 }
 
-// The models that one thread places, from `first` on.
-template <typename S>
-struct OwnModels {
-  int lengths[kOwnModels] = {}, offsets[kOwnModels] = {};
-  S weights[kOwnModels] = {};
+// A thread's models, which lie a block apart: a slice's are mostly neighbours, and so each gets a
+// thread of its own. Positions stop at `beyond`, one past the end of the logits.
+class OwnModels {
+ public:
+  struct Model {
+    int length, begin, end;
+  };
 
-  __device__ OwnModels(const Params& p, int element, int first) {
-    if (first >= p.models) return;
-    const auto read = [&]<typename V>(V* values, const Shared& array, const Divisor& repeat) {
-      if (!array.data) return;
-      const V* const own = static_cast<const V*>(array.data) + EntryOf(p, repeat, element, first);
+  // Only starts the loads.
+  __device__ OwnModels(const Params& p, int element) : p_(p), beyond_(p.length + 1) {
+    const auto read = [&](int* values, const Shared& array, const Divisor& repeat) {
+      const int32_t* const own =
+          static_cast<const int32_t*>(array.data) + EntryOf(p, repeat, element, threadIdx.x);
 #pragma unroll
-      for (int i = 0; i < kOwnModels; ++i) {
-        if (i < p.models - first) values[i] = own[i];
+      for (int i = 0, done = 0; i < kOwnModels && done < p.models; ++i, done += blockDim.x) {
+        if (done + static_cast<int>(threadIdx.x) < p.models) values[i] = own[done];
       }
     };
-    read(lengths, p.lengths, p.lengths_repeat), read(offsets, p.offsets, p.offsets_repeat);
-    read(weights, p.weights, p.weights_repeat);
+    read(lengths_, p.lengths, p.lengths_repeat);
+    if (p.offsets.data) read(offsets_, p.offsets, p.offsets_repeat);
   }
 
-  __device__ int64_t CountLogits() const {
-    int64_t count = 0;
+  // A barrier must come between this and Next.
+  __device__ void CountWarpLogits() const {
+    if (p_.offsets.data) return;
 #pragma unroll
-    for (const int length : lengths) count += max(length, 0);
-    return count;
+    for (int i = 0; i < kOwnModels && i * static_cast<int>(blockDim.x) < p_.models; ++i) {
+      const int count = __reduce_add_sync(kAllLanes, min(max(lengths_[i], 0), beyond_));
+      if (LaneIndex() == 0) WarpCounts()[i * kWarpSize + WarpIndex()] = min(count, beyond_);
+    }
   }
+
+  // The whole warp calls this.
+  __device__ Model Next() {
+    const int length = max(lengths_[0], 0), count = min(length, beyond_);
+    unsigned begin = offsets_[0];
+    if (!p_.offsets.data) {
+      const bool exists = LaneIndex() * kWarpSize < static_cast<int>(blockDim.x);
+      const int warp_count = exists ? WarpCounts()[taken_ * kWarpSize + LaneIndex()] : 0;
+      begin = reached_ + __reduce_add_sync(kAllLanes, LaneIndex() < WarpIndex() ? warp_count : 0) +
+              LaneScan(count) - count;
+      reached_ += __reduce_add_sync(kAllLanes, warp_count);
+    }
+#pragma unroll
+    for (int i = 1; i < kOwnModels; ++i)
+      lengths_[i - 1] = lengths_[i], offsets_[i - 1] = offsets_[i];
+    ++taken_;
+    const int first = min(begin, static_cast<unsigned>(beyond_));
+    return {length, first, min(first + count, beyond_)};
+  }
+
+ private:
+  __device__ static int* WarpCounts() {
+    __shared__ int counts[kOwnModels * kWarpSize];
+    return counts;
+  }
+
+  const Params& p_;
+  int beyond_, taken_ = 0, reached_ = 0;
+  int lengths_[kOwnModels] = {}, offsets_[kOwnModels] = {};
 };
 
 template <typename T>
@@ -68,50 +102,39 @@ __global__ void __launch_bounds__(MostSmallModels(sizeof(Sum<T>)))
   const int size = min(length - origin, p.layout.padded);
   const int64_t base = int64_t{element} * length + origin;
   const BlockTeam<T> team(p.layout, static_cast<const T*>(p.logits) + base, size);
-  const int first = threadIdx.x * kOwnModels;
-  const OwnModels<S> own(p, element, first);
   team.Prefetch();
+  OwnModels own(p, element);
+  const S* const weights =
+      static_cast<const S*>(p.weights.data) + EntryOf(p, p.weights_repeat, element, 0);
+  // Only those of the slice's models are read.
+  if (const int index = threadIdx.x * (64 / sizeof(S)); p.weights.data && index < p.models)
+    ptx::PrefetchToL2(weights + index);
   if (p.means || p.total) team.KeepSigmoids();
+  own.CountWarpLogits();
+  team.Sync();  // Every sigmoid and count is kept.
 
   S* const parts = static_cast<S*>(p.slice_sums) + slice;
-  const auto put_part = [&](int index, S sum) {
-    if (p.means) parts[(int64_t{element} * p.models + index) * p.slices] = sum;
-  };
   S terms = 0;
-  const unsigned beyond = length + 1u;
-  unsigned offset =
-      p.offsets.data ? 0 : min(BlockScan<kWarpSize>(own.CountLogits()).before, int64_t{beyond});
-#pragma unroll
-  for (int i = 0; i < kOwnModels && first + i < p.models; ++i) {
-    const unsigned count = max(own.lengths[i], 0);
-    if (p.offsets.data) offset = min(static_cast<unsigned>(own.offsets[i]), beyond);
-    const unsigned next = min(offset + count, beyond);
-    const auto place = [&](int position) { return min(max(position - origin, 0), size); };
-    const int begin = place(offset), end = next < beyond ? place(next) : begin;
-    const S sum = count > 0 && next == beyond ? kNaN<S> : 0;
-    S share = 0;
-    if (begin < end) share = own.weights[i] / count;
-    if (begin == end) put_part(first + i, sum);
-    team.KeepModel(first + i, {begin, end, share});
-    terms += sum, offset = next;
-  }
-  team.Sync();  // Every sigmoid and model is kept.
-
-  // The slice's models are mostly neighbours, so here each gets a thread of its own.
 #pragma unroll 1
   for (int index = threadIdx.x; index - LaneIndex() < p.models; index += blockDim.x) {
-    const auto [begin, end, share] = index < p.models ? team.ModelAt(index) : PlacedModel<S>{};
-    if (begin < end && (p.means || p.total)) {
-      const S sum = team.SumSigmoids(begin, end);
-      put_part(index, sum), terms += share * sum;
+    const auto model = own.Next();
+    const int begin = max(model.begin - origin, 0), end = min(model.end - origin, size);
+    S sum = model.length > 0 && model.end > length ? kNaN<S> : 0;
+    PlacedModel<S> placed{};
+    if (begin < end && model.end <= length) {
+      const S weight = p.weights.data ? weights[index] : 0;
+      if (p.means || p.total) sum = team.SumSigmoids(begin, end);
+      placed = {begin, end, weight / model.length};
     }
-    if (p.logits_grad) team.PutModel(index, index < p.models, {begin, end, cotangent * share});
+    terms += placed.scale * sum, placed.scale *= cotangent;
+    if (p.means && index < p.models) parts[(int64_t{element} * p.models + index) * p.slices] = sum;
+    if (p.logits_grad) team.PutModel(index, index < p.models, placed);
   }
   if (p.total) {
     terms = team.Total(terms);
     if (threadIdx.x == 0) parts[int64_t{element} * p.slices] = terms;
   }
-  if (p.logits_grad) team.StoreGradient(static_cast<T*>(p.logits_grad) + base);
+  if (p.logits_grad) team.StoreGradient(static_cast<T*>(p.logits_grad) + base, 0, size);
 }
 
 // A few lanes finish each mean, or each total.

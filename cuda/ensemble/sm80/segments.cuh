@@ -21,14 +21,17 @@ struct Params : StreamEnsembleArgs {
   int helpers;  // Blocks that share a group's tiles, which matters when there are few groups.
   int element_blocks = 0;  // Of a kernel in any_order.cuh.
   bool aligned;
-  bool ignores_order;  // There is then no plan of tiles, and no `in_order` or `has_long`.
+  bool ignores_order;  // There is then no plan of tiles, and no `in_order`.
   Divisor by_tiles;    // That hold logits.
 
   explicit Params(const StreamEnsembleArgs& args)
       : StreamEnsembleArgs(args),
+        group_size(RoundUp(CeilDiv(models, groups), kModelsAtOnce)),
         aligned(AreAligned(16, logits, logits_grad)),
         ignores_order(any_order.terms && SuitAnyOrder()),
-        by_tiles(tiles - 1) {}
+        by_tiles(tiles - 1) {
+    groups = CeilDiv(models, group_size);
+  }
 
   // Positions count from the 16-byte boundary at or before a batch element's first logit.
   template <typename T>
@@ -65,6 +68,13 @@ __device__ inline void LoadEntries(const Params& p, const Shared& array, int64_t
 #pragma unroll
     for (int i = 0; i < kModelsPerThread; ++i) entries[i] = i < count ? max(source[i], least) : 0;
   }
+}
+
+__device__ inline bool HasLong(const int (&lengths)[kModelsPerThread]) {
+  bool has_long = false;
+#pragma unroll
+  for (const int length : lengths) has_long |= length > kLongSegment;
+  return has_long;
 }
 
 // Segments that follow one another. A run's reach is its total length, and reaches add up.
@@ -147,13 +157,6 @@ struct Placed {
       if (lengths[i] > 0) in_order &= skew + offsets[i] >= position, position = EndOf(i);
     }
     return in_order && position <= limit;
-  }
-
-  __device__ bool HasLong() const {
-    bool has_long = false;
-#pragma unroll
-    for (const int length : lengths) has_long |= length > kLongSegment;
-    return has_long;
   }
 
  private:

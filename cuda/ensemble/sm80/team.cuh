@@ -110,7 +110,7 @@ class Team {
 
   // Keeps each sigmoid, and the sum of each 8 of them. A block also keeps those of 64 and 256.
   __device__ void KeepSigmoids() const {
-    ForEachRun([&](int first, int lane, const T(&x)[kRun]) {
+    ForEachRun(0, size_, [&](int first, int lane, const T(&x)[kRun]) {
 #pragma unroll
       for (int i = 0; i < kRun; ++i)
         singles_[first + i * kLanes + lane] = Sigmoid<S>::ValueOf(static_cast<S>(x[i]));
@@ -134,7 +134,9 @@ class Team {
     S sum = 0;
     // Each level takes the ends of the range that are not whole entries of the next.
 #pragma unroll 1
-    for (int height = 0; height < (kIsBlock ? 3 : 1) && begin < end; ++height) {
+    for (int height = 0; height < (kIsBlock ? 3 : 1); ++height) {
+      // A few entries are sooner added as they are. Neighbours' singles may lie in the same banks.
+      if (end - begin <= (!kIsBlock ? 0 : height == 0 ? kRun - 1 : 2 * kRun)) break;
       const int shift = height < 2 ? 3 : 2, mask = (1 << shift) - 1;
       const int inner_begin = min((begin + mask) & ~mask, end);
       const int inner_end = max(end & ~mask, inner_begin);
@@ -156,22 +158,14 @@ class Team {
     return sum;
   }
 
-  __device__ void KeepModel(int model, PlacedModel<S> placed) const {
-    scales()[model] = placed.scale;
-    ranges()[model] = {static_cast<uint16_t>(placed.begin),
-                       static_cast<uint16_t>(placed.end - placed.begin)};
-  }
-
-  __device__ PlacedModel<S> ModelAt(int model) const {
-    const Range range = ranges()[model];
-    return {range.begin, range.begin + range.count, scales()[model]};
-  }
-
   // For the gradient. The whole warp calls this; in a block, with 32 consecutive models.
   __device__ void PutModel(int model, bool exists, PlacedModel<S> placed) const {
-    if (exists) KeepModel(model, placed);
-    if (!kIsBlock) return;
     const int begin = placed.begin, end = placed.end;
+    if (exists) {
+      scales()[model] = placed.scale;
+      ranges()[model] = {static_cast<uint16_t>(begin), static_cast<uint16_t>(end - begin)};
+    }
+    if (!kIsBlock) return;
     const uint64_t own = exists && begin < end ? (uint64_t{2} << (end - 1) / kStretch) -
                                                      (uint64_t{1} << begin / kStretch)
                                                : 0;
@@ -179,9 +173,10 @@ class Team {
     if (exists && LaneIndex() == 0) stretches()[model / kWarpSize] = all;
   }
 
-  __device__ void StoreGradient(T* gradient, bool stores = true) const {
+  // A block takes only the stretches from `from` to `to`.
+  __device__ void StoreGradient(T* gradient, int from, int to, bool stores = true) const {
     Sync();  // Every model is put.
-    ForEachRun([&](int first, int lane, const T(&x)[kRun]) {
+    ForEachRun(from, to, [&](int first, int lane, const T(&x)[kRun]) {
       S sums[kRun] = {};
       ForEachGroup(first, [&](int done) {
         unsigned near = FindNear(done, first);
@@ -246,10 +241,11 @@ class Team {
   }
 
   // Calls `use(first, lane, x)`, where x[i] is the logit at `first + i * kLanes + lane`.
-  __device__ __forceinline__ void ForEachRun(auto use) const {
+  __device__ __forceinline__ void ForEachRun(int from, int to, auto use) const {
     const int lane = thread() % kLanes;
 #pragma unroll 1
-    for (int first = (thread() - lane) * kRun; first < (kIsBlock ? size_ : layout_.padded);
+    for (int first = kIsBlock ? from + (thread() - lane) * kRun : 0;
+         first < (kIsBlock ? to : layout_.padded);
          first += kRun * (kIsBlock ? blockDim.x : kLanes)) {
       const T* const own = logits_ + first + lane;
       T x[kRun] = {};

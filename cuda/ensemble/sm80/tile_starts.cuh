@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kThreads) TileStartsKernel(const __grid_consta
     const int first = first_model(done, threadIdx.x);
     const Models models(p, element, first, skew);
     if (done == 0) {
-#pragma unroll 1
+#pragma unroll 4
       for (int g = threadIdx.x; g < group; g += kThreads)
         position = Models::Join(position, p.group_lengths[element * p.groups + g]);
       position = Models::Join(skew, group > 0 ? Models::JoinBlock(position) : 0);
@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(kThreads) TileStartsKernel(const __grid_consta
     const Scan<int64_t> scan = Models::ScanBlock(models.Reach());
     int64_t end = begins[threadIdx.x] = Models::Join(position, scan.before);
     if constexpr (Models::kHasOffsets)
-      in_order &= models.AreInOrder(end, limit), has_long |= models.HasLong();
+      in_order &= models.AreInOrder(end, limit), has_long |= HasLong(models.lengths);
     if (p.means && helper == 0) {
       S* const means = static_cast<S*>(p.means) + element * p.models + first;
 #pragma unroll
@@ -88,8 +88,8 @@ __global__ void __launch_bounds__(kThreads) TileStartsKernel(const __grid_consta
   }
   if constexpr (Models::kHasOffsets) {
     has_long = __syncthreads_or(has_long);
-    if (rank == 0 && p.any_order.has_long)
-      p.any_order.has_long[element * p.groups + group] = has_long;
+    if (rank == 0 && p.any_order.long_regions)
+      p.any_order.long_regions[element * p.groups + group] = has_long ? ~0u : 0;
     if (rank == 0 && (p.groups == 1 || !in_order)) p.in_order[element] = in_order;
   }
 
@@ -100,8 +100,6 @@ __global__ void __launch_bounds__(kThreads) TileStartsKernel(const __grid_consta
 
 template <typename T, typename Models>
 cudaError_t LaunchTilePlan(Params& p, const Queue& queue) {
-  p.group_size = RoundUp(CeilDiv(p.models, p.groups), kModelsAtOnce);
-  p.groups = CeilDiv(p.models, p.group_size);
   p.helpers = std::clamp<int64_t>(256 / (p.batch * p.groups), 1, CeilDiv(p.tiles, kThreads));
   if (p.groups > 1) {
     const cudaError_t error = Launch("sm80/group_lengths", GroupLengthsKernel<T, Models>,

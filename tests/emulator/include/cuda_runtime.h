@@ -56,13 +56,15 @@ inline bool __all_sync(unsigned mask, bool predicate) { return !__any_sync(mask,
 template <typename T, typename Join>
 T ReduceInWarp(T value, Join join) {
   const emulator::Message* messages = emulator::ExchangeInWarp({static_cast<uint32_t>(value)});
-  for (int lane = 0; lane < 32; ++lane) value = join(value, static_cast<T>(messages[lane][0]));
+  value = messages[0][0];
+  for (int lane = 1; lane < 32; ++lane) value = join(value, static_cast<T>(messages[lane][0]));
   return value;
 }
 
 inline int __reduce_min_sync(unsigned, int x) { return ReduceInWarp(x, std::ranges::min); }
 inline int __reduce_max_sync(unsigned, int x) { return ReduceInWarp(x, std::ranges::max); }
 inline unsigned __reduce_or_sync(unsigned, unsigned x) { return ReduceInWarp(x, std::bit_or()); }
+inline int __reduce_add_sync(unsigned, int x) { return ReduceInWarp(x, std::plus()); }
 
 inline void __nanosleep(unsigned) { emulator::Sleep(); }
 inline void __trap() { emulator::Fail(cudaErrorIllegalAddress); }
