@@ -25,7 +25,7 @@ from hypothesis import HealthCheck, settings  # noqa: E402
 from operator_table import OPERATORS  # noqa: E402
 
 from jax_ops._core import explain, extension, plan  # noqa: E402
-from jax_ops._losses import fused  # noqa: E402
+from jax_ops._losses import fused, linear  # noqa: E402
 
 # On a CPU, the many tiny programs would spend most of their time in LLVM.
 jax.config.update("jax_disable_most_optimizations", not harness.HAS_GPU)
@@ -108,6 +108,15 @@ def fused_at_any_size(monkeypatch):
     """`linear_cross_entropy` takes the fused product. A cached trace would not."""
     for name in ("is_faster", "has_faster_gradient"):
         monkeypatch.setattr(fused, name, lambda *_: True)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
+def tails_at_any_size(monkeypatch):
+    """The linear losses cut an odd head into a bulk and a tail."""
+    monkeypatch.setattr(linear, "_LEAST_LARGE_HEAD", 0)
     jax.clear_caches()
     yield
     jax.clear_caches()

@@ -56,14 +56,6 @@ __device__ inline float FastLog2(float x) {
 inline constexpr float kTanhUnit = 2 * kLog2E;
 __device__ inline float FastTanh(float scaled) { return 1 - 2 * Reciprocal(Exp2(scaled) + 1); }
 
-// tanh(x) / x - 1, to 3e-9 for |x| up to kSmallTanh. Beyond that, FastTanh's error is a few steps.
-inline constexpr float kSmallTanh = 0.6f;
-__device__ inline float TanhShortfall(float x) {
-  const float t = x * x;
-  const float high = fmaf(fmaf(-0.00590586802f, t, 0.020805385f), t, -0.0537866838f);
-  return t * fmaf(fmaf(high, t, 0.133319587f), t, -0.333332986f);
-}
-
 template <typename T>
 struct Sigmoid {
   T value, slope;

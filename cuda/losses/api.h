@@ -7,11 +7,14 @@ namespace jax_ops {
 
 struct ModelLogits {
   DType type;
-  const void* logits;  // [rows, classes]
+  const void* logits;  // [rows, bulk]
   void* grad;          // Like the logits, or null.
   double soft_cap;     // 0 for none.
+  const void* tail;    // [rows, kTailClasses]: the logits after the bulk, if there are any.
+  void* tail_grad;
 };
 
+inline constexpr int kTailClasses = 64;
 inline constexpr int kMaxLossParts = 256;
 inline constexpr int kLossPartialSize = 8;
 inline constexpr int kMaxListedClasses = 1024;
@@ -40,6 +43,9 @@ struct LossArgs {
   ModelLogits student, teacher;  // Only a dense target has the teacher's.
   int64_t rows;
   int classes;
+  // All the classes, or else a multiple of kTailClasses: a head of any size can then be multiplied
+  // in place, but for its last few classes.
+  int bulk;
   double beta;
   Shared temperature, hard_weight;
   // The gradient is that of the sum of cotangent * weight * row. A row of weight 0 is not read.

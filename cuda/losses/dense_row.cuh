@@ -156,7 +156,7 @@ class DenseRow {
       const S logit = LabelLogit();
       const Model& student = StudentIsA() ? p_.a : p_.b;
       cross_entropy = log(moments_.sum_hard) +
-                      (StudentMax() - (student.cap.As<S>() > 0 ? student.Capped(logit) : logit));
+                      (StudentMax() - (student.cap.size<S>() > 0 ? student.cap.Of(logit) : logit));
     }
     static_cast<S*>(p_.hard)[row_] = cross_entropy;
   }
@@ -188,7 +188,7 @@ class DenseRow {
   __device__ static void Unpack(const Vector<T, N>& logits, const Model& model, S (&values)[N]) {
 #pragma unroll
     for (int i = 0; i < N; ++i) values[i] = logits[i];
-    if (!kPlain && model.cap.As<S>() > 0) model.Cap(values);
+    if (!kPlain && model.cap.size<S>() > 0) model.cap.Apply(values);
   }
 
   // The maximum of 16-bit logits, two at a time.
@@ -261,9 +261,8 @@ class DenseRow {
 
   __device__ S LabelLogit() const {
     if (p_.shares.label_logit) return static_cast<const S*>(p_.shares.label_logit)[row_];
-    const int64_t at = row_ * p_.classes + label_;
-    return StudentIsA() ? static_cast<S>(static_cast<const A*>(p_.a.logits)[at])
-                        : static_cast<S>(static_cast<const B*>(p_.b.logits)[at]);
+    return StudentIsA() ? static_cast<S>(p_.LogitAt<A>(p_.a, row_, label_))
+                        : static_cast<S>(p_.LogitAt<B>(p_.b, row_, label_));
   }
 
   // ln(sum_b / sum_a)
@@ -355,11 +354,11 @@ class DenseRow {
         for (int i = 0; i < N; ++i) grad[i] -= i == label ? hard_scale_ : 0;
       }
     }
-    if (!kPlain && model.cap.As<S>() > 0) {
+    if (!kPlain && model.cap.size<S>() > 0) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) grad[i] *= model.CapSlope(own[i]);
+      for (int i = 0; i < N; ++i) grad[i] *= model.cap.Slope(own[i]);
     }
-    part.span.Store(static_cast<T*>(model.grad) + part.base, index, grad);
+    part.template Store<T>(p_, model, index, grad);
   }
 
   const Problem& p_;

@@ -1,6 +1,6 @@
-// Axes: d the hidden width, v classes, k listed classes, o outcomes (k + 1), p parts of a row, r
-// the numbers in a part's partial result, w the same in 32-bit words, n the devices that divide the
-// classes.
+// Axes: d the hidden width, v classes, or with a tail (e) only its bulk, b the bulk beside all the
+// classes, k listed classes, o outcomes (k + 1), p parts of a row, r the numbers in a part's
+// partial result, w the same in 32-bit words, n the devices that divide the classes.
 
 #include "ffi/call.h"
 #include "losses/api.h"
@@ -10,8 +10,23 @@ namespace {
 
 ModelLogits ReadModel(Call& call, const std::string& name) {
   const DType type = call.FloatTypeOf(name);
-  return {type, call.Input(name, "v", type), call.OptionalOutput(name + "_grad", "v", type),
-          call.Real(name + "_soft_cap")};
+  const ModelLogits model{type,
+                          call.Input(name, "v", type),
+                          call.OptionalOutput(name + "_grad", "v", type),
+                          call.Real(name + "_soft_cap"),
+                          call.OptionalInput(name + "_tail", "e", type),
+                          call.OptionalOutput(name + "_tail_grad", "e", type)};
+  call.Require(!model.tail_grad == !(model.tail && model.grad),
+               "the gradient of logits with a tail needs one too");
+  return model;
+}
+
+void CheckTail(Call& call, const LossArgs& args) {
+  call.Require(
+      call.extent('e') == kTailClasses && args.bulk % kTailClasses == 0 && args.bulk < (1 << 30),
+      "a tail must have 64 classes, and follow a multiple of 64");
+  call.Require(args.rows * (args.bulk / kTailClasses) <= INT_MAX,
+               "logits with a tail must be fewer than 2^37");
 }
 
 // What all targets have.
@@ -20,7 +35,8 @@ LossArgs ReadRows(Call& call, ModelLogits student, LossTarget target) {
   const DType sum_type = SumType(args.student.type);
   args.teacher.type = args.student.type;
   args.rows = call.batch();
-  args.classes = call.SmallExtent('v');
+  args.classes = args.bulk = call.SmallExtent('v');
+  if (student.tail) CheckTail(call, args), args.classes += kTailClasses * call.is_valid();
   args.temperature = call.SharedInput("temperature", "", sum_type);
   args.weights = call.SharedInput("weights", "", sum_type);
   call.Require(args.temperature.data && args.weights.data,
@@ -86,8 +102,16 @@ Status LaunchWithWorkspace(Call& call, LossArgs args) {
 
 void ReadFusedGradient(Call& call, FusedLossArgs& args) {
   constexpr DType kFloat = DType::kFloat32;
-  call.Require(args.student.type == DType::kBFloat16 && args.classes % 8 == 0 &&
-                   AreAligned(16, args.student.grad) && !args.label_smoothing.data,
+  args.bulk = call.SmallExtent('b');
+  args.student.tail_grad = call.OptionalOutput("student_tail_grad", "e", args.student.type);
+  if (args.student.tail_grad) CheckTail(call, args);
+  call.Require(args.student.tail_grad
+                   ? RoundUp(args.classes, kTailClasses) - kTailClasses == args.bulk
+                   : args.bulk == args.classes,
+               "student_grad and any tail must have the classes of the embedding");
+  call.Require(args.student.type == DType::kBFloat16 && args.bulk % 8 == 0 &&
+                   AreAligned(16, args.student.grad, args.student.tail_grad) &&
+                   !args.label_smoothing.data,
                "student_grad needs bfloat16, rows of whole 16 bytes and no label_smoothing");
   args.guesses = static_cast<const float*>(call.Input("guesses", "", kFloat));
   args.logsumexp_grad = call.OptionalInput("logsumexp_grad", "", kFloat);
@@ -103,6 +127,7 @@ void ReadFusedGradient(Call& call, FusedLossArgs& args) {
 Status Distillation(Call& call) {
   LossArgs args = ReadRows(call, ReadModel(call, "student"), LossTarget::kDense);
   args.teacher = ReadModel(call, "teacher");
+  call.Require(!args.student.tail == !args.teacher.tail, "both models or neither must have a tail");
   // Programs saved by the first release bring these.
   const void* unit_student_grad = call.OptionalInput("unit_student_grad", "v", args.student.type);
   const void* unit_teacher_grad = call.OptionalInput("unit_teacher_grad", "v", args.teacher.type);
@@ -132,7 +157,7 @@ Status LinearCrossEntropy(Call& call) {
   const void* const hidden = call.Input("hidden", "d", type);
   const Shared embedding = call.SharedInput("embedding", "vd", type);
   FusedLossArgs args{ReadLabelledRows(call, {.type = type,
-                                             .grad = call.OptionalOutput("student_grad", "v", type),
+                                             .grad = call.OptionalOutput("student_grad", "b", type),
                                              .soft_cap = call.Real("student_soft_cap")}),
                      call.SmallExtent('d'), hidden, embedding,
                      call.SharedInput("bias", "v", DType::kFloat32)};

@@ -86,10 +86,10 @@ class FusedRow {
       const float lift = Exp2((moments_.max - shift_) * row_.rebase.scale);
 #pragma unroll
       for (int i = 0; i < 4 * kCount; ++i) sum_of(i) *= lift;
-      if (f_.problem.b.cap.template As<float>() > 0) {
+      if (f_.problem.b.cap.template size<float>() > 0) {
 #pragma unroll
         for (int i = 0; i < 4 * kCount; ++i)
-          sum_of(i) *= f_.problem.b.CapSlope(x[i] + moments_.max);
+          sum_of(i) *= f_.problem.b.cap.Slope(x[i] + moments_.max);
       }
     } else {
       row_.AddLogits(moments_, x, class_of);

@@ -33,33 +33,14 @@ class LabelRow : public StudentRow<T> {
     S x[kCount * N];
 #pragma unroll
     for (int i = 0; i < kCount * N; ++i) x[i] = logits[i / N].b[i % N];
-    AddLogits(m, x, [&](int i) { return first + i / N * stride + i % N; });
+    const auto class_of = [&](int i) { return first + i / N * stride + i % N; };
+    FindTop(m, x, class_of), this->Cap(x, logits), AddCapped(m, x, class_of);
   }
 
   // `class_of(i)` must rise with i. `keep` is AddExponentials's.
   template <int kCount>
   __device__ void AddLogits(Moments& m, S (&x)[kCount], auto class_of, auto... keep) {
-    if (rebase.has_top) {
-      const S before = m.top;
-#pragma unroll
-      for (const S value : x) m.top = fmax(m.top, value);
-      if (m.top > before) {
-#pragma unroll
-        for (int i = kCount - 1; i >= 0; --i)
-          m.top_class = x[i] == m.top ? class_of(i) : m.top_class;
-      }
-    }
-    this->Cap(x);
-    this->AddExponentials(m, x, keep...);
-    if (!rebase.has_total) return;
-    const auto exists = [&](int i) { return 0 <= class_of(i) && class_of(i) < CountOwnClasses(); };
-    if (exists(0) && exists(kCount - 1)) {
-      m.total += Base::template SumOf<kCount>([&](int i) { return x[i]; });
-      m.count += kCount;
-    } else {
-      m.total += Base::template SumOf<kCount>([&](int i) { return exists(i) ? x[i] : 0; });
-      m.count += Base::template SumOf<kCount>(exists);
-    }
+    FindTop(m, x, class_of), this->Cap(x), AddCapped(m, x, class_of, keep...);
   }
 
   // Takes the whole row's moments. The gradients must have been prepared.
@@ -76,6 +57,7 @@ class LabelRow : public StudentRow<T> {
     slope_ = -entropy_scale * coldness * norm;
     level_ *= norm, mean_u_ = m.depth * norm;
     label_share_ = scale * (1 - smoothing), floor_ = scale * smoothing / CountClasses();
+    this->AllowRough(!p_.entropy_grad, m.max);
   }
 
   // One thread of the row calls this.
@@ -96,6 +78,7 @@ class LabelRow : public StudentRow<T> {
   }
 
   __device__ void StoreGradients(const Part& part, int index, const Logits& logits) const {
+    if (this->StoreRough(part, index, logits, moments_.max, level_, floor_)) return;
     S x[N], grad[N];
 #pragma unroll
     for (int i = 0; i < N; ++i) x[i] = logits.b[i];
@@ -127,10 +110,38 @@ class LabelRow : public StudentRow<T> {
     const S lift = Exp2((moments_.max - shift) * rebase.scale);
     const S x = this->Capped(this->label_logit_);
     const S own = Exp2((x - moments_.max) * rebase.scale) - (level == 0 ? 0 : label_share_ / level);
-    return {level / lift, own * lift * (this->HasCap() ? p_.b.CapSlope(x) : 1)};
+    return {level / lift, own * lift * (this->HasCap() ? p_.b.cap.Slope(x) : 1)};
   }
 
  private:
+  template <int kCount>
+  __device__ void FindTop(Moments& m, const S (&x)[kCount], auto class_of) const {
+    if (rebase.has_top) {
+      const S before = m.top;
+#pragma unroll
+      for (const S value : x) m.top = fmax(m.top, value);
+      if (m.top > before) {
+#pragma unroll
+        for (int i = kCount - 1; i >= 0; --i)
+          m.top_class = x[i] == m.top ? class_of(i) : m.top_class;
+      }
+    }
+  }
+
+  template <int kCount>
+  __device__ void AddCapped(Moments& m, S (&x)[kCount], auto class_of, auto... keep) {
+    this->AddExponentials(m, x, keep...);
+    if (!rebase.has_total) return;
+    const auto exists = [&](int i) { return 0 <= class_of(i) && class_of(i) < CountOwnClasses(); };
+    if (exists(0) && exists(kCount - 1)) {
+      m.total += Base::template SumOf<kCount>([&](int i) { return x[i]; });
+      m.count += kCount;
+    } else {
+      m.total += Base::template SumOf<kCount>([&](int i) { return exists(i) ? x[i] : 0; });
+      m.count += Base::template SumOf<kCount>(exists);
+    }
+  }
+
   __device__ int CountOwnClasses() const { return p_.classes - p_.padding; }
   __device__ int CountClasses() const { return CountOwnClasses() * p_.shares.count; }
   __device__ S Read(const Shared& array) const { return array.data ? *array.At<S>(row_) : 0; }

@@ -95,7 +95,8 @@ class ListRow : public StudentRow<T> {
 #pragma unroll
     for (int vector = 0; vector < kCount; ++vector) {
       const unsigned place = first + vector * stride + mark_shift_;
-      marks |= (Marks()[place / 32] >> place % 32 & ((1u << N) - 1)) << vector * N;
+      const unsigned byte = reinterpret_cast<const uint8_t*>(Marks())[place / 8];
+      marks |= (N == 8 ? byte : byte >> place % 8 & ((1u << N) - 1)) << vector * N;
 #pragma unroll
       for (int i = 0; i < N; ++i) x[vector * N + i] = logits[vector].b[i];
     }
@@ -155,6 +156,7 @@ class ListRow : public StudentRow<T> {
     soft_level_ = soft_grad(outside.slope * list.mass - list.slope * outside.mass) /
                   (rest.sum == 0 ? 1 : rest.sum);
     hard_level_ = hard_norm * FastExp(rest.max - all.max);
+    this->AllowRough(!rebase.has_hard, rest_max_);
 #pragma unroll
     for (int i = 0; i < kLaneSlots; ++i) {
       if (ids_[i] < 0) continue;
@@ -162,7 +164,7 @@ class ListRow : public StudentRow<T> {
       S grad = soft_grad(slopes[i] - Exp2(u * rebase.scale) * norm * (list.slope + outside.slope));
       if (rebase.has_hard)
         grad += hard_norm * FastExp(u) - (ids_[i] == this->label_ ? label_share_ : 0);
-      slots_[i] = this->HasCap() ? grad * p_.b.CapSlope(slots_[i]) : grad;
+      slots_[i] = this->HasCap() ? grad * p_.b.cap.Slope(slots_[i]) : grad;
     }
   }
 
@@ -175,6 +177,7 @@ class ListRow : public StudentRow<T> {
   }
 
   __device__ void StoreGradients(const Part& part, int index, const Logits& logits) const {
+    if (this->StoreRough(part, index, logits, rest_max_, soft_level_, 0)) return;
     S x[N], grad[N];
 #pragma unroll
     for (int i = 0; i < N; ++i) x[i] = logits.b[i];
@@ -194,7 +197,7 @@ class ListRow : public StudentRow<T> {
     for (int i = 0; i < kLaneSlots; ++i) {
       if (!is_active || !this->IsClass(ids_[i])) continue;
       if (const int index = ids_[i] - part.first_class; part.span.Holds(index))
-        static_cast<T*>(p_.b.grad)[part.base + index] = static_cast<T>(slots_[i]);
+        part.template GradientFor<T>(p_, p_.b, index)[index] = static_cast<T>(slots_[i]);
     }
   }
 

@@ -13,7 +13,8 @@ int CountLossParts(const LossArgs& args) {
 cudaError_t LaunchLoss(const LossArgs& args, const Queue& queue) {
   using namespace losses;
   if (args.shares.exist()) return LaunchAnyRows(args, queue);
-  const bool has_moments = args.known_peak && args.known_mass && !args.entropy_grad;
+  const bool has_moments =
+      args.known_peak && args.known_mass && !args.entropy_grad && !args.student.tail;
   // A block would be wasted on a short row, which the caches keep for a second pass.
   if (has_moments && args.classes * int64_t{SizeOf(args.student.type)} >= 8192)
     return LaunchKnownMoments(args, queue);

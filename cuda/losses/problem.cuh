@@ -3,60 +3,17 @@
 #pragma once
 
 #include "common/dispatch.cuh"
-#include "common/math.cuh"
+#include "common/divmod.cuh"
 #include "losses/kernels.h"
+#include "losses/soft_cap.cuh"
 
 namespace jax_ops::losses {
 
 struct Model : ModelLogits {
-  Real cap, inverse_cap;
+  SoftCap cap;
   Real share;  // Of the mixture.
 
-  Model(const ModelLogits& model, double share)
-      : ModelLogits(model), cap(soft_cap), inverse_cap(1 / soft_cap), share(share) {}
-
-  // A logit gets the same bits whatever others it is with.
-  template <typename S, int kCount>
-  __device__ void Cap(S (&logits)[kCount]) const {
-    const S inverse = inverse_cap.As<S>();
-    if constexpr (sizeof(S) == 4) {
-      // Most logits are well inside the cap, and need no exponential.
-      S largest = 0;
-#pragma unroll
-      for (const S logit : logits) largest = fmaxf(largest, fabsf(logit));
-      if (largest * inverse < kSmallTanh) {
-#pragma unroll
-        for (S& logit : logits) logit = fmaf(logit, TanhShortfall(logit * inverse), logit);
-        return;
-      }
-    }
-#pragma unroll
-    for (S& logit : logits) {
-      const S x = logit * inverse;
-      S capped;
-      if constexpr (sizeof(S) == 4) {
-        capped = fabsf(x) < kSmallTanh ? fmaf(logit, TanhShortfall(x), logit)
-                                       : cap.As<S>() * copysignf(FastTanh(fabsf(x) * kTanhUnit), x);
-      } else {
-        capped = cap.As<S>() * tanh(x);
-      }
-      if (logit != -kInfinity<S>) logit = capped;
-    }
-  }
-
-  template <typename S>
-  __device__ S Capped(S logit) const {
-    S one[] = {logit};
-    return Cap(one), one[0];
-  }
-
-  // Cap's derivative, from its value.
-  template <typename S>
-  __device__ S CapSlope(S capped) const {
-    const S inverse = inverse_cap.As<S>();
-    const S size = fabs(capped);
-    return Saturate((cap.As<S>() - size) * fma(size, inverse * inverse, inverse));
-  }
+  Model(const ModelLogits& model, double share) : ModelLogits(model), cap(soft_cap), share(share) {}
 };
 
 struct Problem : LossArgs {
@@ -66,7 +23,8 @@ struct Problem : LossArgs {
   // The usual calls: no caps, and no gradient but the student's. That of forward KL; or in 16 bits
   // with no labels, that of reverse KL, or any call of a mixture.
   bool is_plain;
-  int label_limit;  // Labels from here on are bad.
+  int label_limit;        // Labels from here on are bad.
+  Divisor by_bulk_lines;  // Of kTailClasses.
 
   explicit Problem(const LossArgs& args)
       : LossArgs(args),
@@ -77,10 +35,26 @@ struct Problem : LossArgs {
         has_second_pass(shares.exist() ? shares.mixtures || (shares.moments && shares.partial)
                                        : is_mixture || (a.grad && SizeOf(a.type) > 2)),
         has_grads(a.grad || b.grad),
-        aligned(AreAligned(16, a.logits, b.logits, a.grad, b.grad)),
+        aligned(AreAligned(16, a.logits, b.logits, a.grad, b.grad, a.tail, b.tail, a.tail_grad,
+                           b.tail_grad)),
         is_plain((student.grad || is_mixture) && !teacher.grad && a.soft_cap == 0 &&
                  b.soft_cap == 0 && (beta == 0 || (SizeOf(a.type) == 2 && !labels.data))),
-        label_limit(classes + shares.exist()) {}
+        label_limit(classes + shares.exist()),
+        by_bulk_lines(std::max(bulk / kTailClasses, 1)) {}
+
+  // Where class `index` of a row is, in a pair of arrays such as the logits and their tail.
+  template <typename T>
+  __device__ T& At(T* array, T* tail, int64_t row, int index) const {
+    return index < bulk ? array[row * bulk + index] : tail[row * kTailClasses + (index - bulk)];
+  }
+  template <typename T>
+  __device__ T LogitAt(const Model& model, int64_t row, int index) const {
+    return At(static_cast<const T*>(model.logits), static_cast<const T*>(model.tail), row, index);
+  }
+  template <typename T>
+  __device__ T& GradientAt(const Model& model, int64_t row, int index) const {
+    return At(static_cast<T*>(model.grad), static_cast<T*>(model.tail_grad), row, index);
+  }
 
   // The size of each of `count` equal parts, enough for a row however it is aligned.
   int PartSize(int count) const {
@@ -119,31 +93,72 @@ struct Part {
     Vector<B, N> b;
   };
 
-  int64_t base;     // The element of the whole array at index 0.
+  int64_t base;     // The element of the bulk at index 0.
   int first_class;  // The class at index 0, which may be negative.
   Span<N> span;
+  bool may_meet_tail = true;
 
   __device__ Part(const Problem& p, int64_t row, int part, int part_size,
                   int alignment = kLineElements) {
-    const int skew = row * p.classes & (alignment - 1);
+    const int skew = row * p.bulk & (alignment - 1);
     first_class = part * part_size - skew;
-    base = row * p.classes + first_class;
+    base = row * p.bulk + first_class;
     span = {max(-first_class, 0), min(p.classes - first_class, part_size), p.aligned};
+  }
+
+  __device__ int BulkEnd(const Problem& p) const {
+    return may_meet_tail ? min(span.end, p.bulk - first_class) : span.end;
+  }
+  __device__ bool IsWholeBulk(const Problem& p, int index) const {
+    return Span<N>{span.begin, BulkEnd(p), span.aligned}.IsWhole(index);
+  }
+
+  // What to add `index` to.
+  template <typename T>
+  __device__ const T* LogitsFor(const Problem& p, const Model& model, int index) const {
+    return Origin(p, static_cast<const T*>(model.logits), static_cast<const T*>(model.tail), index);
+  }
+
+  template <typename T>
+  __device__ T* GradientFor(const Problem& p, const Model& model, int index) const {
+    return Origin(p, static_cast<T*>(model.grad), static_cast<T*>(model.tail_grad), index);
   }
 
   // Outside the row, classes are masked in both models, and so add nothing.
   __device__ Logits Load(const Problem& p, int index) const {
-    return {kHasA ? span.Load(static_cast<const A*>(p.a.logits) + base, index, -kInfinity<S>)
-                  : Vector<A, N>{},
-            span.Load(static_cast<const B*>(p.b.logits) + base, index, -kInfinity<S>)};
+    if (IsWholeBulk(p, index)) [[likely]] {
+      return {kHasA ? Vector<A, N>::Load(static_cast<const A*>(p.a.logits) + base + index)
+                    : Vector<A, N>{},
+              Vector<B, N>::Load(static_cast<const B*>(p.b.logits) + base + index)};
+    }
+    return {kHasA ? span.Load(LogitsFor<A>(p, p.a, index), index, -kInfinity<S>) : Vector<A, N>{},
+            span.Load(LogitsFor<B>(p, p.b, index), index, -kInfinity<S>)};
+  }
+
+  template <typename T>
+  __device__ void Store(const Problem& p, const Model& model, int index, const S (&grad)[N]) const {
+    // With a list, this shortcut would spill a register.
+    if (kHasA && IsWholeBulk(p, index)) [[likely]]
+      return Vector<T, N>::From(grad).StoreGlobal(static_cast<T*>(model.grad) + base + index);
+    span.Store(GradientFor<T>(p, model, index), index, grad);
   }
 
   __device__ void StoreZeros(const Problem& p, int lane, int lanes) const {
-    const S zeros[N] = {};
     for (int index = lane * N; index < span.end; index += lanes * N) {
-      if (kHasA && p.a.grad) span.Store(static_cast<A*>(p.a.grad) + base, index, zeros);
-      if (p.b.grad) span.Store(static_cast<B*>(p.b.grad) + base, index, zeros);
+      if (kHasA && p.a.grad) Store<A>(p, p.a, index, {});
+      if (p.b.grad) Store<B>(p, p.b, index, {});
     }
+  }
+
+ private:
+  template <typename T>
+  __device__ T* Origin(const Problem& p, T* array, T* tail, int index) const {
+    if (!may_meet_tail || !tail || first_class + index < p.bulk) [[likely]]
+      return array + base;
+    // Worked out here, since no register is free to keep it.
+    const int first = ptx::Opaque(first_class);
+    const int64_t row = p.by_bulk_lines.Divide(static_cast<uint64_t>(base - first) / kTailClasses);
+    return tail + (row * kTailClasses + (first - p.bulk));
   }
 };
 

@@ -52,18 +52,38 @@ class StudentRow {
 
   __device__ bool HasValidLabel() const { return 0 <= label_ && label_ < p_.label_limit; }
   __device__ bool IsClass(int index) const { return 0 <= index && index < p_.classes; }
-  __device__ bool HasCap() const { return p_.b.cap.As<S>() > 0; }
-  __device__ S Capped(S logit) const { return HasCap() ? p_.b.Capped(logit) : logit; }
+  __device__ bool HasCap() const { return p_.b.cap.size<S>() > 0; }
+  __device__ S Capped(S logit) const { return HasCap() ? p_.b.cap.Of(logit) : logit; }
 
   // Before the cap.
   __device__ T LogitOf(int index) const {
     if (!IsClass(index)) return static_cast<T>(kNaN<S>);
-    return static_cast<const T*>(p_.b.logits)[row_ * p_.classes + index];
+    return p_.LogitAt<T>(p_.b, row_, index);
   }
 
   template <int kCount>
   __device__ void Cap(S (&x)[kCount]) const {
-    if (HasCap()) p_.b.Cap(x);
+    if (HasCap()) p_.b.cap.Apply(x);
+  }
+
+  // The same, of `x` that came from `logits`.
+  template <int kCount>
+  __device__ void Cap(S (&x)[kCount * N], const Logits (&logits)[kCount]) const {
+    if constexpr (sizeof(T) == 2) {
+      if (HasCap()) p_.b.cap.Apply(x, LargestSize(logits));
+    } else {
+      Cap(x);
+    }
+  }
+
+  // Of 16-bit logits, two at a time. It may be NaN.
+  template <int kCount>
+  __device__ static float LargestSize(const Logits (&logits)[kCount]) {
+    uint32_t pair = logits[0].b.words[0];
+#pragma unroll
+    for (int i = 1; i < kCount * N / 2; ++i)
+      pair = ptx::MaxOfPairSizes(pair, logits[i / (N / 2)].b.words[i % (N / 2)]);
+    return Vector<T, 2>{{ptx::MaxOfPairSizes(pair, pair >> 16)}}[0];
   }
 
   // Adds capped logits to all the moments of exponentials, and leaves them less the maximum.
@@ -108,18 +128,57 @@ class StudentRow {
   // For a product with an exponential that may be 0.
   __device__ static S Finite(S x) { return fmax(x, std::numeric_limits<S>::lowest()); }
 
+  // Among the logits from `index` on.
+  __device__ unsigned PlaceOfLabel(const Part& part, int index) const {
+    return static_cast<unsigned>(label_) - (part.first_class + index);
+  }
+
+  // A 16-bit gradient needs fewer digits than the loss, except at the label, where it cancels. With
+  // these limits on the logits, StoreRough's probabilities are good to 2e-4.
+  __device__ void AllowRough(bool has_its_form, S max) {
+    const S limit = HasCap() ? fmin(S{p_.b.cap.rough_limit()}, 32 * temperature_) : kInfinity<S>;
+    rough_limit_ = has_its_form && fabs(max * rebase.scale) < 1024 ? limit : 0;
+  }
+
+  // Stores the gradient that is `level * exp((x - max) / temperature) - floor` by each capped logit
+  // x, or returns false.
+  __device__ bool StoreRough(const Part& part, int index, const Logits& logits, S max, S level,
+                             S floor) const {
+    if constexpr (sizeof(T) == 2) {
+      if (rough_limit_ == 0 || PlaceOfLabel(part, index) < N) return false;
+      const auto of = [&](S x, S factor) {
+        return fma(Exp2(fma(x, factor, -max * rebase.scale)), level, -floor);
+      };
+      S grad[N];
+      if (!HasCap()) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) grad[i] = of(logits.b[i], rebase.scale);
+      } else if (LargestSize({logits}) < rough_limit_) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) {
+          const S y = p_.b.cap.RoughTanh(logits.b[i]);
+          grad[i] = of(y, p_.b.cap.size<S>() * rebase.scale) * fma(-y, y, S{1});
+        }
+      } else {
+        return false;
+      }
+      part.template Store<T>(p_, p_.b, index, grad);
+    }
+    return sizeof(T) == 2;
+  }
+
   // Stores the gradient by a vector of capped logits, less `label_share` at the label.
   __device__ void StoreVector(const Part& part, int index, const S (&x)[N], S (&grad)[N],
                               S label_share) const {
-    if (const int label = label_ - part.first_class - index; 0 <= label && label < N) {
+    if (const unsigned label = PlaceOfLabel(part, index); label < N) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) grad[i] -= i == label ? label_share : 0;
+      for (int i = 0; i < N; ++i) grad[i] -= i + 0u == label ? label_share : 0;
     }
     if (HasCap()) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) grad[i] *= p_.b.CapSlope(x[i]);
+      for (int i = 0; i < N; ++i) grad[i] *= p_.b.cap.Slope(x[i]);
     }
-    part.span.Store(static_cast<T*>(p_.b.grad) + part.base, index, grad);
+    part.template Store<T>(p_, p_.b, index, grad);
   }
 
   const Problem& p_;
@@ -128,7 +187,7 @@ class StudentRow {
   int label_;
   T loaded_label_logit_;
   S label_logit_;
-  S lost_ = 0;
+  S lost_ = 0, rough_limit_;
   S scale_;  // The cotangent times the weight.
 };
 

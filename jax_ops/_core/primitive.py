@@ -107,11 +107,11 @@ class Kernel(Generic[Options, Operands, Results]):
         planner = extension.for_any_platform()
         return plan.ask(planner, call, mapped * batch, H100) if planner else plan.Plan()
 
-    def wins_here(self, options: Options, operands: Operands, types: Types) -> bool:
+    def wins_here(self, options: Options, operands: Operands, types: Types, **extents: int) -> bool:
         """Whether this machine's GPU would run such a call, and faster than XLA."""
         if not (planner := extension.for_any_platform()):
             return False
-        call, batch = self._size_up(options, operands, types, {})
+        call, batch = self._size_up(options, operands, types, extents)
         device = local_device(planner)
         if device and why_unsupported(planner, device):
             return False

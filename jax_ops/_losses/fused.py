@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax_ops._core.buffers import Buffer
 from jax_ops._core.primitive import Extents, Kernel, Types
 from jax_ops._core.symbolic import is_static
-from jax_ops._losses import linear_reference
+from jax_ops._losses import alignment, linear_reference
 from jax_ops._losses.arguments import Factors, LinearOperands, Operands, Options
 from jax_ops._losses.kernels import Results, Seeds, run_kernel, term_types
 from jax_ops._losses.models import Model
@@ -29,15 +29,24 @@ class _Inputs(NamedTuple):
     guesses: Annotated[jax.Array | None, Buffer("")] = None
 
 
-def _row_reference(options: Options, inputs: _Inputs, _: Extents) -> Results:
+class _CutResults(Results):
+    student_grad: Annotated[jax.Array | None, Buffer("b", optional=True)]
+
+
+def _row_reference(options: Options, inputs: _Inputs, extents: Extents) -> Results:
     hidden, embedding, bias, factors, seeds, _guess = inputs
     logits = linear_reference.logits_of(Model(hidden[None], embedding.T, bias))[0]
     operands = Operands(logits, None, factors)
     results = run_kernel(options, operands, seeds, terms=True, gradients=["student"])
+    if "b" in extents and results.student_grad is not None:
+        bulk, tail = alignment.cut(results.student_grad)
+        results = results._replace(student_grad=bulk, student_tail_grad=tail)
     return results._replace(grad_scale=jnp.ones(()))
 
 
-_kernel = Kernel("jax_ops_linear_cross_entropy_v1", Results, _row_reference)
+_kernel, _cutting_kernel = (
+    Kernel("jax_ops_linear_cross_entropy_v1", x, _row_reference) for x in (Results, _CutResults)
+)
 
 
 def _inputs(operands: LinearOperands, seeds: Seeds) -> _Inputs:
@@ -62,9 +71,18 @@ def _gradient_inputs(options: Options, chunk: LinearOperands, seeds: Seeds) -> _
     return _inputs(chunk, seeds)._replace(guesses=_guess_peaks(options, chunk))
 
 
-def _gradient_types(options: Options, operands: LinearOperands) -> Types:
+def _gradient_call(
+    options: Options, operands: LinearOperands
+) -> tuple[Kernel, Options, Types, Extents]:
+    dtype, classes = operands.student_hidden.dtype, operands.student_head.shape[1]
     types = term_types(options, operands.factors, jnp.float32)
-    return types | {"student_grad": operands.student_hidden.dtype, "grad_scale": jnp.float32}
+    types |= {"student_grad": dtype, "grad_scale": jnp.float32}
+    if not alignment.is_odd(classes):
+        return _kernel, options, types, {}
+    # The kernel reads the whole embedding, and cuts only the gradient.
+    extents = {"b": alignment.count_bulk(classes), "e": alignment.TAIL_CLASSES}
+    types["student_tail_grad"] = dtype
+    return _cutting_kernel, options._replace(padding=0), types, extents
 
 
 def is_faster(options: Options, operands: LinearOperands) -> bool:
@@ -84,15 +102,16 @@ def row_terms(options: Options, operands: LinearOperands) -> Terms:
 
 
 def has_faster_gradient(options: Options, operands: LinearOperands, seeds: Seeds) -> bool:
-    """The same for `run_chunk`, where `is_faster`. The classes must have been padded."""
+    """The same for `run_chunk`, where `is_faster`. The operands must have been aligned."""
     inputs = jax.eval_shape(
         lambda x: _gradient_inputs(options, linear_reference.take_chunk(x, 0), Seeds()), operands
     )
-    types = _gradient_types(options, operands)
-    return seeds.entropy_grad is None and _kernel.wins_here(options, inputs, types)
+    kernel, options, types, extents = _gradient_call(options, operands)
+    return seeds.entropy_grad is None and kernel.wins_here(options, inputs, types, **extents)
 
 
 def run_chunk(options: Options, chunk: LinearOperands, seeds: Seeds) -> Results:
-    """The terms, and the logits' gradient as `student_grad` times each row's `grad_scale`."""
-    inputs, types = _gradient_inputs(options, chunk, seeds), _gradient_types(options, chunk)
-    return _kernel(options._replace(implementation="cuda"), inputs, types)
+    """The terms, and the logits' gradient: `student_grad` and any tail, times `grad_scale`."""
+    kernel, options, types, extents = _gradient_call(options, chunk)
+    inputs = _gradient_inputs(options, chunk, seeds)
+    return kernel(options._replace(implementation="cuda"), inputs, types, **extents)

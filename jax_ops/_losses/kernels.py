@@ -20,6 +20,7 @@ from jax_ops._losses.reference import Aux, Loss, Terms
 _Term = Annotated[jax.Array | None, Buffer("", optional=True)]
 _PARTIAL_SUMS = 8
 _Gradient = Annotated[jax.Array | None, Buffer("v", optional=True)]
+_TailGradient = Annotated[jax.Array | None, Buffer("e", optional=True)]
 
 
 class Seeds(NamedTuple):
@@ -59,12 +60,20 @@ class _Gathered(NamedTuple):
     listed_logits: Annotated[jax.Array | None, Buffer("k")] = None
 
 
+class Tails(NamedTuple):
+    """The logits that follow those of the operands (`alignment.py`)."""
+
+    student_tail: Annotated[jax.Array | None, Buffer("e")] = None
+    teacher_tail: Annotated[jax.Array | None, Buffer("e")] = None
+
+
 class _Inputs(NamedTuple):
     operands: Operands
     seeds: Seeds
     gathered: _Gathered = _Gathered()
     known_peak: Annotated[jax.Array | None, Buffer("")] = None
     known_mass: Annotated[jax.Array | None, Buffer("")] = None
+    tails: Tails = Tails()
 
 
 class Results(NamedTuple):
@@ -82,6 +91,8 @@ class Results(NamedTuple):
     """The softmax's sum, relative to the peak. With both, a gradient takes one pass."""
     partial: Annotated[jax.Array | None, Buffer("w")] = None
     """Of a pass over one device's classes. `run_kernel` keeps the moments of all devices here."""
+    student_tail_grad: _TailGradient = None
+    teacher_tail_grad: _TailGradient = None
 
     @property
     def terms(self) -> Terms:
@@ -99,16 +110,24 @@ class FactorGradients(NamedTuple):
 def _row_reference(options: Options, inputs: _Inputs, _: Extents) -> Results:
     student, teacher, factors = inputs.operands
 
-    def loss(student: jax.Array, teacher: jax.Array | None) -> tuple[jax.Array, Terms]:
-        terms = reference.row_terms(options, Operands(student, teacher, factors))
-        return inputs.seeds.weigh(reference.finish(options, factors, terms)), terms
+    def loss(bulks: tuple, tails: Tails) -> tuple[jax.Array, tuple[Terms, jax.Array]]:
+        pairs = zip(bulks, tails, strict=True)
+        logits = [x if tail is None else jnp.concatenate([x, tail], -1) for x, tail in pairs]
+        terms = reference.row_terms(options, Operands(logits[0], logits[1], factors))
+        return inputs.seeds.weigh(reference.finish(options, factors, terms)), (terms, logits[0])
 
-    (student_grad, teacher_grad), terms = jax.grad(loss, (0, 1), has_aux=True)(student, teacher)
+    differentiate = jax.grad(loss, (0, 1), has_aux=True)
+    (bulks, tails), (terms, student) = differentiate((student, teacher), inputs.tails)
     results = Results(terms.soft, terms.hard, *(terms.aux or ()))
     if factors.hard_weight is None:
         peak, x = reference.below_peak(options, student, factors)
         results = results._replace(peak=peak, mass=jnp.exp(x).sum(-1))
-    results = results._replace(student_grad=student_grad, teacher_grad=teacher_grad)
+    results = results._replace(
+        student_grad=bulks[0],
+        teacher_grad=bulks[1],
+        student_tail_grad=tails[0],
+        teacher_tail_grad=tails[1],
+    )
     return vary_together(results) if options.split else results
 
 
@@ -173,6 +192,7 @@ def run_kernel(
     logits_are_spent: bool = False,
     keeps_moments: bool = False,
     forward: Results | None = None,
+    tails: Tails | None = None,
 ) -> Results:
     """The rows' terms if `terms`, and the gradients of "student" and "teacher" if they are named.
 
@@ -194,6 +214,9 @@ def run_kernel(
         name = "distillation"
         kernel = _kernel(name, "teacher" if is_free else None)
     operands = Operands(student, teacher, factors)
+    if tails:
+        types |= {f"{x}_tail_grad": types.get(f"{x}_grad") for x in ("student", "teacher")}
+        return kernel(options, _Inputs(operands, seeds, tails=tails), types)
     if options.split:
         gathered = _gather(name, options, operands, gradients, forward.partial if forward else None)
         results = kernel(options, _Inputs(operands, seeds, gathered), types)

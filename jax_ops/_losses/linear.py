@@ -1,8 +1,8 @@
 """The losses from hidden states and heads, with only a chunk of logits alive at a time."""
 
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Container
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,20 +14,29 @@ from jax_ops._core.gradient import Wanted, differentiable
 from jax_ops._core.shortcut import on_one_gpu
 from jax_ops._core.sums import product
 from jax_ops._core.symbolic import is_static
-from jax_ops._losses import fused
+from jax_ops._losses import alignment, fused
 from jax_ops._losses import linear_reference as reference
 from jax_ops._losses import reference as from_logits
 from jax_ops._losses.arguments import Factors, LinearOperands, Operands, Options
-from jax_ops._losses.kernels import FactorGradients, Seeds, factor_gradients, run_kernel
+from jax_ops._losses.kernels import (
+    FactorGradients,
+    Results,
+    Seeds,
+    Tails,
+    factor_gradients,
+    run_kernel,
+)
 from jax_ops._losses.models import Model
 from jax_ops._losses.reference import Loss, Terms
 
 _FLOAT16_GRADIENT_SIZE = 256
-_ALIGNED_CLASSES = 64
 _MOST_UNROLLED_CHUNKS = 4
 # A copy of a large head costs more than compiling further chunks.
 _LEAST_LARGE_HEAD = 2**22
 _MOST_UNROLLED_LARGE_CHUNKS = 32
+
+# For the bulk and any tail (`alignment.py`), those of each model.
+_Logits = list[list[jax.Array]]
 
 
 class _Gradients(NamedTuple):
@@ -46,33 +55,43 @@ class _Saved(NamedTuple):
     terms: Terms
     gradients: _Gradients
     boost: jax.Array
-    logits: list[jax.Array] | None
+    logits: _Logits | None
     """Of the only chunk, where the backward pass needs them."""
 
 
-def _pad_classes(options: Options, operands: LinearOperands) -> tuple[Options, LinearOperands]:
-    """Matrix products take several times as long on rows that are not whole 16-byte pieces."""
-    classes, factors = operands.student_head.shape[1], operands.factors
-    if not is_static(classes) or classes % 8 == 0:
-        return options, operands
-    padding = -classes % _ALIGNED_CLASSES
+def _has_large_head(operands: LinearOperands) -> bool:
+    size = operands.student_head.size
+    return is_static(size) and size >= _LEAST_LARGE_HEAD
 
-    def pad(x: jax.Array) -> jax.Array:
-        return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, padding)])
 
-    # An index past the classes must keep its meaning: bad, or another device's.
-    labels, ids = jax.tree.map(
-        lambda x: jnp.where(x < classes, x, jnp.maximum(x, x.clip(max=classes + 1) + padding)),
-        (factors.labels, factors.teacher_ids),
+def _is_unrolled(operands: LinearOperands) -> bool:
+    count = operands.factors.weights.shape[1]
+    most = _MOST_UNROLLED_LARGE_CHUNKS if _has_large_head(operands) else _MOST_UNROLLED_CHUNKS
+    return is_static(count) and count <= most
+
+
+def _align(options: Options, operands: LinearOperands) -> tuple[Options, LinearOperands]:
+    # A tail costs each chunk a few launches, and a loop would copy the head in any case.
+    cuts = _has_large_head(operands) and _is_unrolled(operands) and not options.split
+    return alignment.align(options, operands, cuts)
+
+
+def _logits(options: Options, chunk: LinearOperands) -> _Logits:
+    pieces = zip(*map(alignment.pieces, chunk.models), strict=True)
+    logits = [list(map(reference.logits_of, models)) for models in pieces]
+    if options.padding:
+        logits[-1] = [x.at[:, -options.padding :].set(-jnp.inf) for x in logits[-1]]
+    return logits
+
+
+def _run_on_logits(
+    options: Options, logits: _Logits, factors: Factors, seeds: Seeds, models: Container[str]
+) -> Results:
+    bulk, *rest = (Operands.of(x, factors) for x in logits)
+    tails = Tails(rest[0].student, rest[0].teacher) if rest else None
+    return run_kernel(
+        options, bulk, seeds, terms=True, gradients=models, logits_are_spent=True, tails=tails
     )
-    models = [Model(x.hidden, *jax.tree.map(pad, x[1:])) for x in operands.models]
-    operands = operands._replace(factors=factors._replace(labels=labels, teacher_ids=ids))
-    return options._replace(padding=padding), operands.with_models(models)
-
-
-def _logits(options: Options, chunk: LinearOperands) -> list[jax.Array]:
-    logits = map(reference.logits_of, chunk.models)
-    return [x.at[:, -options.padding :].set(-jnp.inf) if options.padding else x for x in logits]
 
 
 def _scan(
@@ -84,10 +103,8 @@ def _scan(
     transposes a tied embedding to carry it into a loop. The barrier also keeps the kernel writing a
     gradient that is asked for and then never read.
     """
-    count, head_size = operands.factors.weights.shape[1], operands.student_head.size
-    is_large = is_static(head_size) and head_size >= _LEAST_LARGE_HEAD
-    most = _MOST_UNROLLED_LARGE_CHUNKS if is_large else _MOST_UNROLLED_CHUNKS
-    if not is_static(count) or count > most:
+    count = operands.factors.weights.shape[1]
+    if not _is_unrolled(operands):
         return jax.lax.scan(step, totals, jnp.arange(count))
     terms: list[Terms] = []
     for index in range(count):
@@ -105,37 +122,60 @@ def _in_a_loop(update: Callable[[jax.Array], jax.Array], total: jax.Array) -> ja
 
 
 def _add_chunk(
-    totals: tuple[jax.Array | None, ...],
+    totals: tuple[Any, ...],
     model: Model,
-    logits_grad: jax.Array | None,
+    logits_grads: tuple[jax.Array | None, jax.Array | None],
     index: jax.Array,
     needs_loop: bool,
     row_scale: jax.Array | None = None,
-) -> tuple[jax.Array | None, ...]:
-    """Adds to the gradients of one model. Any `row_scale` multiplies `logits_grad`."""
-    if logits_grad is None:
+) -> tuple[Any, ...]:
+    """Adds to the totals of one model, which start as `_zeros`.
+
+    `logits_grads` are of the bulk and any tail. Any `row_scale` multiplies them.
+    """
+    grads = [x.astype(model.head.dtype) for x in logits_grads if x is not None]
+    if not grads:
         return totals
-    hidden_total, head_total, bias_total = totals
-    logits_grad, dtype = logits_grad.astype(model.head.dtype), sum_type(model.head)
+    (hidden_total, head_totals, bias_totals), dtype = totals, sum_type(model.head)
     multiply = functools.partial(jnp.einsum, preferred_element_type=dtype)
 
     def scaled(x: jax.Array) -> jax.Array:
         return x if row_scale is None else x * row_scale[:, None]
 
     if hidden_total is not None:
-        rows = scaled(multiply("rv,dv->rd", logits_grad, model.head))
+        pairs = zip(grads, alignment.cut(model.head), strict=True)
+        rows = scaled(functools.reduce(jnp.add, (multiply("rv,dv->rd", *x) for x in pairs)))
         hidden_total = jax.lax.dynamic_update_index_in_dim(hidden_total, rows, index, 1)
 
-    def add_head(total: jax.Array) -> jax.Array:
+    def add_head(grad: jax.Array, total: jax.Array) -> jax.Array:
         form = multiply if total.dtype == dtype else product
-        return total + form("rd,rv->dv", hidden, logits_grad)
+        return total + form("rd,rv->dv" if len(grads) == 1 else "rd,rv->vd", hidden, grad)
 
-    if head_total is not None:
+    if head_totals is not None:
         hidden = scaled(model.hidden).astype(model.hidden.dtype)
-        head_total = _in_a_loop(add_head, head_total) if needs_loop else add_head(head_total)
-    if bias_total is not None:
-        bias_total += scaled(logits_grad).sum(0, dtype)
-    return hidden_total, head_total, bias_total
+        add_bulk, (bulk, *tail) = functools.partial(add_head, grads[0]), head_totals
+        bulk = _in_a_loop(add_bulk, bulk) if needs_loop else add_bulk(bulk)
+        head_totals = [bulk, *map(add_head, grads[1:], tail)]
+    if bias_totals is not None:
+        bias_totals = jax.tree.map(lambda x, y: x + scaled(y).sum(0, dtype), bias_totals, grads)
+    return hidden_total, head_totals, bias_totals
+
+
+def _zeros(name: str, operands: LinearOperands) -> Any:
+    """A head or a bias has a list of pieces. Two have their classes first, as an embedding does:
+    XLA would not join and transpose them in one pass.
+    """
+    whole = jnp.zeros_like(getattr(operands, name), _total_type(name, operands))
+    if "hidden" in name:
+        return whole
+    pieces = alignment.cut(whole)
+    return pieces if len(pieces) == 1 else [x.T for x in pieces]
+
+
+def _join(classes: int, total: Any) -> Any:
+    if not isinstance(total, list):
+        return total
+    return total[0][..., :classes] if len(total) == 1 else jnp.concatenate(total)[:classes].T
 
 
 def _total_type(name: str, operands: LinearOperands) -> np.dtype:
@@ -182,14 +222,14 @@ def _run_chunks(
     operands: LinearOperands,
     seeds: Seeds,
     wanted: Wanted,
-    logits: list[jax.Array] | None,
+    logits: _Logits | None,
     is_fused: bool = False,
 ) -> tuple[Terms, _Gradients]:
     """The rows' terms, and the wanted gradients."""
     if _is_smaller_whole(options, operands, wanted):
         return _run_joined(options, operands, seeds, wanted, is_fused)
     classes = operands.student_head.shape[1]
-    options, operands = _pad_classes(options, operands)
+    options, operands = _align(options, operands)
     models = {name.partition("_")[0] for name in wanted}
     embedding = operands.student_head.T  # Outside any loop, since it may be a copy.
 
@@ -202,37 +242,21 @@ def _run_chunks(
             chunk = chunk._replace(student_head=embedding.T)
             results = fused.run_chunk(options, chunk, own_seeds)
         else:
-            results = run_kernel(
-                options,
-                Operands.of(logits or _logits(options, chunk), chunk.factors),
-                own_seeds,
-                terms=True,
-                gradients=models,
-                logits_are_spent=True,
-            )
+            own_logits = logits or _logits(options, chunk)
+            results = _run_on_logits(options, own_logits, chunk.factors, own_seeds, models)
+        student = results.student_grad, results.student_tail_grad
+        teacher = results.teacher_grad, results.teacher_tail_grad
         totals = _Gradients(
             *_add_chunk(
-                totals[:3],
-                chunk.models[0],
-                results.student_grad,
-                index,
-                needs_loop,
-                results.grad_scale,
+                totals[:3], chunk.models[0], student, index, needs_loop, results.grad_scale
             ),
-            *_add_chunk(totals[3:], chunk.models[-1], results.teacher_grad, index, needs_loop),
+            *_add_chunk(totals[3:], chunk.models[-1], teacher, index, needs_loop),
         )
         return totals, results.terms
 
-    arrays = {name: getattr(operands, name) for name in wanted if name in operands._fields}
-    zeros = _Gradients(
-        **{
-            f"{name}_grad": jnp.zeros_like(x, _total_type(name, operands))
-            for name, x in arrays.items()
-        }
-    )
-    totals, terms = _scan(step, zeros, operands)
-    by_class = {name: x for name, x in totals._asdict().items() if "hidden" not in name}
-    totals = totals._replace(**jax.tree.map(lambda x: x[..., :classes], by_class))
+    zeros = {f"{name}_grad": _zeros(name, operands) for name in wanted if name in operands._fields}
+    totals, terms = _scan(step, _Gradients(**zeros), operands)
+    totals = _Gradients._make(_join(classes, x) for x in totals)
     return jax.tree.map(jnp.transpose, terms), totals
 
 
@@ -253,13 +277,13 @@ def _run_fastest(
     operands: LinearOperands,
     seeds: Seeds,
     wanted: Wanted,
-    logits: list[jax.Array] | None,
+    logits: _Logits | None,
 ) -> tuple[Terms, _Gradients]:
     """`_run_chunks`, or the same with the logits' product in a kernel."""
     has_gradient = any(name.startswith("student") for name in wanted)
     is_fused = not logits and fused.is_faster(options, operands)
     if is_fused and has_gradient:
-        is_fused = fused.has_faster_gradient(*_pad_classes(options, operands), seeds)
+        is_fused = fused.has_faster_gradient(*_align(options, operands), seeds)
     if not is_fused:
         return _run_chunks(options, operands, seeds, wanted, logits)
 
@@ -281,7 +305,7 @@ def _forward(options: Options, operands: LinearOperands, wanted: Wanted) -> tupl
     # each chunk's logits exist. No product is then computed twice.
     is_scalar, logits = options.reduction != "none", None
     if not is_scalar and operands.factors.weights.shape[1] == 1:
-        padded_options, padded = _pad_classes(options, operands)
+        padded_options, padded = _align(options, operands)
         logits = _logits(padded_options, reference.take_chunk(padded, 0))
     boost = _boost(operands, Seeds())
     early, kept = wanted if is_scalar else {}, logits if wanted else None

@@ -174,6 +174,14 @@ __device__ inline uint32_t MaxOfPairs(uint32_t a, uint32_t b) {
   return a;
 }
 
+// The same of the absolute values of float16 pairs, where NaN wins. Their bits are in the order of
+// bfloat16's too, whose sizes from 2^121 on may become NaN. Its own `abs` would cost an
+// instruction.
+__device__ inline uint32_t MaxOfPairSizes(uint32_t a, uint32_t b) {
+  asm("abs.f16x2 %0, %0;\nabs.f16x2 %1, %1;\nmax.NaN.f16x2 %0, %0, %1;" : "+r"(a), "+r"(b));
+  return a;
+}
+
 // Two float8_e4m3fn values, in bytes kLow and kHigh of a word, as a pair of float16. It is exact.
 template <int kLow, int kHigh>
 __device__ inline uint32_t WidenFloat8(uint32_t word) {

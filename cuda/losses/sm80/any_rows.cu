@@ -79,7 +79,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<Row, kOnePa
       for (int first = begin + lane * N; active && first < end; first += kLoads * stride) {
         typename Row::Logits logits[kLoads];
         if constexpr (kTakesPairs) {
-          if (part.span.IsWhole(first) && first + (kLoads - 1) * stride + N <= end) {
+          if (part.span.IsWhole(first) &&
+              first + (kLoads - 1) * stride + N <= min(end, part.BulkEnd(p))) {
             const auto* const source =
                 static_cast<const typename Row::Part::Second*>(p.b.logits) + part.base + first;
 #pragma unroll
@@ -88,7 +89,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<Row, kOnePa
             // Keeps DRAM busy through the arithmetic. Each lane asks for its share of the next
             // loads.
             const int ahead = kLoads * stride + (kLoads - 1) * lane * N;
-            if (first + ahead < part.span.end) ptx::PrefetchToL2(source + ahead);
+            if (first + ahead < part.BulkEnd(p)) ptx::PrefetchToL2(source + ahead);
 #pragma unroll 1
             for (int load = 0; load < kLoads;
                  load += 2, logits[0] = logits[2], logits[1] = logits[3])

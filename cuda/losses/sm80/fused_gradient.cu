@@ -39,9 +39,7 @@ __global__ void __launch_bounds__(kThreads)
   const float shift = is_near && has_room ? guess : peak;
   const auto [scale, at_label] = row.FactorGradient(shift);
   a.shifts[index] = shift, a.grad_scale[index] = scale;
-  if (has_label)
-    static_cast<__nv_bfloat16*>(p.b.grad)[index * p.classes + scalars.label] =
-        __nv_bfloat16(at_label);
+  if (has_label) p.GradientAt<__nv_bfloat16>(p.b, index, scalars.label) = __nv_bfloat16(at_label);
 }
 
 }  // namespace

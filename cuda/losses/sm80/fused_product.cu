@@ -8,6 +8,7 @@ namespace jax_ops::losses {
 namespace {
 
 constexpr int kTile = 64;  // Rows, classes and columns of the width.
+static_assert(kTile == kTailClasses);
 constexpr int kProductThreads = kTile / 16 * kWarpSize;
 
 // Padded, to put the same column of 8 rows in different banks.
@@ -77,10 +78,8 @@ __global__ void __launch_bounds__(kProductThreads)
     for (int i = 0; kHasGrad && i < kTile / 4; ++i) {
       const int row = own + i % 2 * 8, column = tile * kTile + i / 2 * 8 + LaneIndex() % 4 * 2;
       const float* const pair = sums[i / 4][i / 2 % 2] + i % 2 * 2;
-      if (row < end && column < a.classes) {
-        Vector<T, 2>::From(pair).Store(static_cast<T*>(a.student.grad) + int64_t{row} * a.classes +
-                                       column);
-      }
+      if (row < end && (column < a.bulk || a.student.tail_grad))
+        Vector<T, 2>::From(pair).Store(&f.problem.GradientAt<T>(f.problem.b, row, column));
     }
   }
   rows[0].Store(part), rows[1].Store(part);

@@ -23,7 +23,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 4)
   constexpr int kStride = kThreads * Row::N;
   const Problem& p = params.problem;
   const auto [row_index, part_index] = params.by_parts.DivMod(blockIdx.x);
-  const typename Row::Part part(p, row_index, part_index, params.part_size);
+  typename Row::Part part(p, row_index, part_index, params.part_size);
+  part.may_meet_tail = false;
   // All the row's numbers at once: each further wait would leave DRAM idle.
   const S weight = *p.weights.At<S>(row_index), cotangent = p.cotangent.At<S>(row_index);
   const RowScalars<S> scalars(p, row_index);

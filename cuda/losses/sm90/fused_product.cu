@@ -20,10 +20,11 @@ constexpr int kGroups = 8, kStagedPanels = 16 * kGroups / kPanelColumns;
 constexpr int kSectionTiles = 8;
 
 struct Params {
-  CUtensorMap hidden, embedding, grad;
+  CUtensorMap hidden, embedding, grad, tail_grad;
   FusedProblem fused;
   int sharers;                 // The rows of one head.
   int owner_tiles, row_tiles;  // Of a cluster's rows: for one head, and in all.
+  int tail_column;             // Negative without a tail.
 };
 
 struct Memory {
@@ -98,9 +99,12 @@ __device__ __forceinline__ void StoreGroups(const Params& params, const Job& job
 #pragma unroll
   for (int panel = 0; panel < kStagedPanels; ++panel) {
     const int column = tile * kTileClasses + 16 * first_group + panel * kPanelColumns;
+    static_assert(kPanelColumns == kTailClasses);
+    const bool is_tail = column == params.tail_column;
     if (LaneIndex() == 0) {
-      ptx::StoreBox(staged + panel * kPanelBytes + warp % 4 * 16 * 128, &params.grad,
-                    {column, row, job.owner, 0, 0});
+      ptx::StoreBox(staged + panel * kPanelBytes + warp % 4 * 16 * 128,
+                    is_tail ? &params.tail_grad : &params.grad,
+                    {is_tail ? 0 : column, row, job.owner, 0, 0});
     }
   }
   __syncwarp();
@@ -204,7 +208,8 @@ cudaError_t LaunchHopperFusedProduct(const FusedLossArgs& args, const Queue& que
   Params params{.fused = FusedProblem(args),
                 .sharers = sharers,
                 .owner_tiles = CeilDiv(sharers, kClusterRows),
-                .row_tiles = CountRowTiles(args)};
+                .row_tiles = CountRowTiles(args),
+                .tail_column = args.student.tail_grad ? args.bulk : -1};
   const auto describe = [&](CUtensorMap& map, const void* array, int64_t rows, int64_t columns,
                             int box_rows) {
     const int64_t bytes = 2 * rows * columns;
@@ -216,7 +221,9 @@ cudaError_t LaunchHopperFusedProduct(const FusedLossArgs& args, const Queue& que
     error =
         describe(params.embedding, args.embedding.data, args.classes, args.width, kLoadedClasses);
   if (!error && args.student.grad)
-    error = describe(params.grad, args.student.grad, sharers, args.classes, 16);
+    error = describe(params.grad, args.student.grad, sharers, args.bulk, 16);
+  if (!error && args.student.tail_grad)
+    error = describe(params.tail_grad, args.student.tail_grad, sharers, kTailClasses, 16);
   if (error) return error;
   const Grid grid{int64_t{params.row_tiles} * args.parts * kClusterSize,
                   (kConsumers + 1) * kWarpgroupSize, sizeof(Memory)};

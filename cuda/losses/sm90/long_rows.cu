@@ -102,11 +102,12 @@ class Cells {
   // Copies whole vectors, even at the row's ends, since waiting for single elements would stall
   // the cluster. MaskOutside then hides what is not the row's.
   template <bool kWhole>
-  __device__ void StartFill(const Part& part, int index) const {
+  __device__ void StartFill(Part part, int index) const {
     const Problem& p = params_.problem;
+    part.may_meet_tail = !kWhole;
     const int left = kWhole ? N : part.span.end - index;
-    if (kHasA) StartCopy(a_ + index, static_cast<const A*>(p.a.logits) + part.base + index, left);
-    StartCopy(b_ + index, static_cast<const B*>(p.b.logits) + part.base + index, left);
+    if (kHasA) StartCopy(a_ + index, part.template LogitsFor<A>(p, p.a, index) + index, left);
+    StartCopy(b_ + index, part.template LogitsFor<B>(p, p.b, index) + index, left);
   }
 
   __device__ void MaskOutside(const Span<N>& span, int index, int end) const {
@@ -141,6 +142,28 @@ class Cells {
   const Params& params_;
   A* a_;
   B* b_;
+};
+
+// The id in each thread's first slot of a list. It joins the row's first group of copies: a later
+// load would wait behind all of them, and an earlier one would hold a register.
+struct FirstIds {
+  __device__ static void Fetch(const Problem& p, int64_t row) {
+    const int slot = ptx::Opaque(threadIdx.x);
+    if (row < p.rows && slot < p.listed)
+      ptx::CopyAsync<4>(ptx::ToShared(Ids() + slot), p.teacher_ids + row * p.listed + slot);
+  }
+
+  __device__ static int Take(const Problem& p) {
+    const int slot = ptx::Opaque(threadIdx.x);
+    ptx::WaitForCopies<kCopyGroups - 1>();
+    return slot < p.listed ? Ids()[slot] : -1;
+  }
+
+ private:
+  __device__ static int* Ids() {
+    __shared__ int ids[kThreads];
+    return ids;
+  }
 };
 
 template <typename Row, typename A = typename Row::Part::First>
@@ -182,9 +205,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<Row>)
     cells.ForEachGroup([&](int index, int end) {
       // Most groups lie inside both rows, and need no checks at their ends.
       const bool has_head = part.span.begin > 0 && index < cells.kStride;
-      if (kPlain && !has_head && end <= min(part.span.end, next.span.end)) {
+      if (kPlain && !has_head && end <= min(part.BulkEnd(p), next.BulkEnd(p))) {
         Part inside = part;
-        inside.span = {INT_MIN, INT_MAX, true};
+        inside.span = {INT_MIN, INT_MAX, true}, inside.may_meet_tail = false;
 #pragma unroll 1
         for (; index < end; index += cells.kStride)
           visit(inside, index), cells.template StartFill</*kWhole=*/true>(next, index);
@@ -196,18 +219,15 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<Row>)
   };
 
   int row_index = find_row(blockIdx.x / params.cluster_size), turn = 0;
-  // Loaded ahead of the row's logits, behind which it would wait.
-  const auto first_id_of = [&](int row) {
-    return kHasList && row < p.rows ? ListedId(p, row, ptx::Opaque(threadIdx.x)) : -1;
-  };
-  int first_id = first_id_of(row_index);
+  if constexpr (kHasList) FirstIds::Fetch(p, row_index);
   last_pass(part_of(row_index), row_index, [](const auto&, int) {});
   const auto scalars_of = [&](int row) { return RowScalars<S>(p, min(int64_t{row}, p.rows - 1)); };
   for (RowScalars<S> scalars = scalars_of(row_index); row_index < p.rows;) {
     Row row(p, row_index, scalars);
     typename Row::Moments moments;
     if constexpr (kHasList)
-      row.LoadList(first_id, team), row.Mark(moments, team, part_of(row_index).first_class);
+      row.LoadList(FirstIds::Take(p), team),
+          row.Mark(moments, team, part_of(row_index).first_class);
     cells.ForEachGroup([&, part = part_of(row_index)](int index, int end) {
       constexpr int kStride = Cells<Part>::kStride;
       ptx::WaitForCopies<kCopyGroups - 1>();
@@ -237,7 +257,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<Row>)
       }
     }
     if (leads()) row.StoreLoss();
-    first_id = first_id_of(next_index);
+    if constexpr (kHasList) FirstIds::Fetch(p, next_index);
     if (!Row::kMayHaveSecondPass || p.has_grads) {
       last_pass(part_of(row_index), next_index, [&](const Part& part, int index) {
         row.StoreGradients(part, index, cells[index]);

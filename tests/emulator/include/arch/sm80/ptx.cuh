@@ -59,6 +59,14 @@ uint32_t MaxOfPairs(uint32_t a, uint32_t b) {
   return a;
 }
 
+inline uint32_t MaxOfPairSizes(uint32_t a, uint32_t b) {
+  const auto half = [&](int shift) {
+    const uint32_t larger = std::max(a >> shift & 0x7fff, b >> shift & 0x7fff);
+    return (larger > 0x7c00 ? 0x7fff : larger) << shift;
+  };
+  return half(0) | half(16);
+}
+
 template <int kLow, int kHigh>
 uint32_t WidenFloat8(uint32_t word) {
   const auto widen = [&](int index) -> uint32_t {
