@@ -124,13 +124,17 @@ struct Part {
     return Origin(p, static_cast<T*>(model.grad), static_cast<T*>(model.tail_grad), index);
   }
 
-  // Outside the row, classes are masked in both models, and so add nothing.
   __device__ Logits Load(const Problem& p, int index) const {
     if (IsWholeBulk(p, index)) [[likely]] {
       return {kHasA ? Vector<A, N>::Load(static_cast<const A*>(p.a.logits) + base + index)
                     : Vector<A, N>{},
               Vector<B, N>::Load(static_cast<const B*>(p.b.logits) + base + index)};
     }
+    return LoadAtEdge(p, index);
+  }
+
+  // Outside the row, classes are masked in both models, and so add nothing.
+  __device__ Logits LoadAtEdge(const Problem& p, int index) const {
     return {kHasA ? span.Load(LogitsFor<A>(p, p.a, index), index, -kInfinity<S>) : Vector<A, N>{},
             span.Load(LogitsFor<B>(p, p.b, index), index, -kInfinity<S>)};
   }

@@ -65,7 +65,7 @@ class SoftCap {
   template <typename S>
   __device__ S Slope(S capped) const {
     const S inverse = inverse_.As<S>(), magnitude = fabs(capped);
-    return Saturate((size<S>() - magnitude) * fma(magnitude, inverse * inverse, inverse));
+    return Saturate((size<S>() - magnitude) * inverse * fma(magnitude, inverse, S{1}));
   }
 
   // tanh(logit / cap) to 2.4e-6 of itself, for a logit whose size is below `rough_limit`.

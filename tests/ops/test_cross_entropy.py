@@ -141,6 +141,25 @@ def test_masked_classes_stay_masked_under_a_cap():
     check((40, 299), change=HARD["masked"], labels=np.full(40, 295), logits_soft_cap=4.0, aux=True)
 
 
+@pytest.mark.parametrize(
+    ("cap", "temperature"), [(None, 1.0), (30.0, 1.0), (7.0, 2.0), (2**-11, 2**-12), (2**11, 256.0)]
+)
+def test_each_entry_of_a_float16_gradient_is_right_but_for_its_rounding(cap, temperature):
+    """Logits lie on both sides of where the cap's polynomials end."""
+    logits = (random(0, (6, 2056), scale=2.5) * temperature).astype("float16")
+    options = {"labels": np.arange(6) * 401, "logits_soft_cap": cap, "temperature": temperature}
+    options |= {"weights": np.full(6, 2**14 * min(temperature, 1)), "reduction": "sum"}
+    gradient = jax.grad(lambda x: jax_ops.cross_entropy(x, **options, implementation="cuda"))
+    expected = answer(logits.astype(float), [np.ones(())], **options)[-1]
+    for got in results_on("cuda", gradient, logits):
+        np.testing.assert_allclose(got.astype(float), expected, 2**-11 + 2e-4, 2**-24)
+
+
+@pytest.mark.parametrize("cap", [1e-20, 1e-3, 1e3, 1e18])
+def test_a_cap_of_any_size(cap):
+    check((9, 700), change=lambda x: x * cap / 4, logits_soft_cap=cap, temperature=cap / 4)
+
+
 @pytest.fixture
 def loss(implementation):
     return functools.partial(jax_ops.cross_entropy, implementation=implementation)

@@ -290,11 +290,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 3)
     }
 #pragma unroll 1
     for (; __any_sync(kAllLanes, longer); longer &= longer - 1) {
-      const int next = __ffs(longer) - 1;
-      typename Models<T>::Model model{};
-#pragma unroll
-      for (int i = 0; i < kOwnModels; ++i) model = i == next ? own[i] : model;
-      const unsigned index = longer ? first + next * stride : p.models;
+      const unsigned index = longer ? first + (__ffs(longer) - 1) * stride : p.models;
+      const auto model = models.Read(index);
       terms += models.Finish(index, model, SumByLane<T>(p, models.Place(model)));
     }
     total += terms;

@@ -98,8 +98,10 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<Row, kOnePa
           }
         }
 #pragma unroll
-        for (int load = 0; load < kLoads; ++load)
-          logits[load] = part.Load(p, first + load * stride);
+        for (int load = 0; load < kLoads; ++load) {
+          const int index = first + load * stride;
+          logits[load] = kTakesPairs ? part.LoadAtEdge(p, index) : part.Load(p, index);
+        }
         // One copy of the arithmetic, fed by rotating the registers, keeps the code small.
 #pragma unroll 1
         for (int load = 0; load < kLoads && first + load * stride < end; ++load) {
@@ -162,7 +164,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<Row, kOnePa
         row.SetMixture(mixture);
       }
     }
-    if (exists && part_index == 0 && lane == 0)
+    if (exists && part.first_class <= 0 && lane == 0)
       active ? row.StoreLoss() : row.StoreNoLoss(p, row_index);
     if constexpr (!kOnePass) {
       if (!p.has_grads) continue;
