@@ -7,14 +7,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.xla_metadata import set_xla_metadata
 
 from jax_ops._core.checks import sum_type
 from jax_ops._core.gradient import Wanted, differentiable
 from jax_ops._core.shortcut import on_one_gpu
-from jax_ops._core.sums import product
 from jax_ops._core.symbolic import is_static
-from jax_ops._losses import alignment, fused
+from jax_ops._losses import alignment, fused, running_sums
 from jax_ops._losses import linear_reference as reference
 from jax_ops._losses import reference as from_logits
 from jax_ops._losses.arguments import Factors, LinearOperands, Operands, Options
@@ -26,7 +24,6 @@ from jax_ops._losses.kernels import (
     factor_gradients,
     run_kernel,
 )
-from jax_ops._losses.models import Model
 from jax_ops._losses.reference import Loss, Terms
 
 _FLOAT16_GRADIENT_SIZE = 256
@@ -115,67 +112,9 @@ def _scan(
     return totals, jax.tree.map(lambda *chunks: jnp.stack(chunks), *terms)
 
 
-def _in_a_loop(update: Callable[[jax.Array], jax.Array], total: jax.Array) -> jax.Array:
-    """`update(total)`. XLA adds to a total inside a product only if that is a loop's parameter."""
-    with set_xla_metadata(**{"skip-simplify-while-loops_trip-count-one": "true"}):
-        return jax.lax.scan(lambda x, _: (update(x), None), total, length=1)[0]
-
-
-def _add_chunk(
-    totals: tuple[Any, ...],
-    model: Model,
-    logits_grads: tuple[jax.Array | None, jax.Array | None],
-    index: jax.Array,
-    needs_loop: bool,
-    row_scale: jax.Array | None = None,
-) -> tuple[Any, ...]:
-    """Adds to the totals of one model, which start as `_zeros`.
-
-    `logits_grads` are of the bulk and any tail. Any `row_scale` multiplies them.
-    """
-    grads = [x.astype(model.head.dtype) for x in logits_grads if x is not None]
-    if not grads:
-        return totals
-    (hidden_total, head_totals, bias_totals), dtype = totals, sum_type(model.head)
-    multiply = functools.partial(jnp.einsum, preferred_element_type=dtype)
-
-    def scaled(x: jax.Array) -> jax.Array:
-        return x if row_scale is None else x * row_scale[:, None]
-
-    if hidden_total is not None:
-        pairs = zip(grads, alignment.cut(model.head), strict=True)
-        rows = scaled(functools.reduce(jnp.add, (multiply("rv,dv->rd", *x) for x in pairs)))
-        hidden_total = jax.lax.dynamic_update_index_in_dim(hidden_total, rows, index, 1)
-
-    def add_head(grad: jax.Array, total: jax.Array) -> jax.Array:
-        form = multiply if total.dtype == dtype else product
-        return total + form("rd,rv->dv" if len(grads) == 1 else "rd,rv->vd", hidden, grad)
-
-    if head_totals is not None:
-        hidden = scaled(model.hidden).astype(model.hidden.dtype)
-        add_bulk, (bulk, *tail) = functools.partial(add_head, grads[0]), head_totals
-        bulk = _in_a_loop(add_bulk, bulk) if needs_loop else add_bulk(bulk)
-        head_totals = [bulk, *map(add_head, grads[1:], tail)]
-    if bias_totals is not None:
-        bias_totals = jax.tree.map(lambda x, y: x + scaled(y).sum(0, dtype), bias_totals, grads)
-    return hidden_total, head_totals, bias_totals
-
-
 def _zeros(name: str, operands: LinearOperands) -> Any:
-    """A head or a bias has a list of pieces. Two have their classes first, as an embedding does:
-    XLA would not join and transpose them in one pass.
-    """
     whole = jnp.zeros_like(getattr(operands, name), _total_type(name, operands))
-    if "hidden" in name:
-        return whole
-    pieces = alignment.cut(whole)
-    return pieces if len(pieces) == 1 else [x.T for x in pieces]
-
-
-def _join(classes: int, total: Any) -> Any:
-    if not isinstance(total, list):
-        return total
-    return total[0][..., :classes] if len(total) == 1 else jnp.concatenate(total)[:classes].T
+    return whole if "hidden" in name else running_sums.in_pieces(whole)
 
 
 def _total_type(name: str, operands: LinearOperands) -> np.dtype:
@@ -247,16 +186,16 @@ def _run_chunks(
         student = results.student_grad, results.student_tail_grad
         teacher = results.teacher_grad, results.teacher_tail_grad
         totals = _Gradients(
-            *_add_chunk(
+            *running_sums.add_chunk(
                 totals[:3], chunk.models[0], student, index, needs_loop, results.grad_scale
             ),
-            *_add_chunk(totals[3:], chunk.models[-1], teacher, index, needs_loop),
+            *running_sums.add_chunk(totals[3:], chunk.models[-1], teacher, index, needs_loop),
         )
         return totals, results.terms
 
     zeros = {f"{name}_grad": _zeros(name, operands) for name in wanted if name in operands._fields}
     totals, terms = _scan(step, _Gradients(**zeros), operands)
-    totals = _Gradients._make(_join(classes, x) for x in totals)
+    totals = _Gradients._make(running_sums.join(classes, x) for x in totals)
     return jax.tree.map(jnp.transpose, terms), totals
 
 
