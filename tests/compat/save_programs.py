@@ -22,7 +22,7 @@ from jax.sharding import PartitionSpec as P
 from test_exported import FOLDER
 
 import jax_ops
-from jax_ops._losses import fused
+from jax_ops._losses import fused, linear
 
 MESH = jax.sharding.AbstractMesh((2,), ("x",), (AxisType.Auto,))
 
@@ -114,6 +114,12 @@ def trained(hidden, embedding, implementation):
     return loss, aux.logsumexp
 
 
+def odd_heads(hidden, embedding, teacher_embedding, **rest):
+    return jax_ops.linear_distillation_loss(
+        hidden, embedding.T, hidden, teacher_embedding.T, beta=0.5, **rest
+    )
+
+
 def listed(logits, **rest):
     options = {"labels": [5, -1, 9000], "hard_weight": 0.25, "temperature": 2.0, "beta": 0.5}
     ids = [[5, 7, -1], [0, 1, 2], [16999, 3, 8000]]
@@ -159,6 +165,9 @@ PROGRAMS = {
     "attention-tile-records-128": attention(70, 1100, (3, 1), 72, "float16", **WIDE),
     "attention-mask": Program(partial(general, (9, 9)), [(2, 9, 2, 8), (2, 9, 9)]),
     "attention-mask-by-head": Program(partial(general, (2, 9, 9)), [(2, 9, 2, 8), (9, 9)]),
+    "attention-odd-seeds": Program(
+        partial(general, (80, 80)), [(1, 80, 2, 16), (80, 80)], "float16", constants=1
+    ),
     "attention-narrow-documents": documents(200, 16, window=(40, 0)),
     "attention-wide-documents": documents(200, 136, window=(300, 0)),
     "attention-visits": attention(
@@ -204,6 +213,8 @@ PROGRAMS = {
     "cross_entropy": Program(with_aux, [(3, 17000)]),
     "linear_cross_entropy": Program(scored, [(3, 8), (9001, 8), (9001,)], "float16", constants=3),
     "linear_cross_entropy-gradient": Program(trained, [(3, 8), (300, 8)], "bfloat16"),
+    "linear_cross_entropy-tail": Program(trained, [(3, 8), (300, 8)], "bfloat16"),
+    "linear-distillation-tails": Program(odd_heads, [(3, 8), (131, 8), (131, 8)]),
     "top-k": Program(listed, [(3, 17000)]),
     "distillation-labels": Program(
         partial(labelled, temperature=2.0, student_soft_cap=3.0, teacher_soft_cap=2.0),
@@ -283,7 +294,9 @@ if __name__ == "__main__":
     jax.config.update("jax_traceback_in_locations_limit", 0)  # No file names in the programs.
     emulator.build()
     harness.use_emulator()
-    fused.is_faster = fused.has_faster_gradient = lambda *_: True  # At these small sizes too.
+    # At these small sizes too.
+    fused.is_faster = fused.has_faster_gradient = lambda _, x, *__: x.factors.hard_weight is None
+    linear._LEAST_LARGE_HEAD = 0
     for name, program in PROGRAMS.items():
         if not (FOLDER / f"{name}.bin").exists():
             save(program, FOLDER / f"{name}.bin")

@@ -59,6 +59,7 @@ def test_a_saved_program_runs(path):
         *["attention-tile-records-64", "attention-tile-records-128", "attention-visits"],
         *["attention-narrow-documents", "attention-wide-documents"],
         *["batch_fc-panels", "linear_cross_entropy", "linear_cross_entropy-gradient"],
+        *["attention-odd-seeds", "linear_cross_entropy-tail"],
     ],
 )
 def test_a_saved_program_runs_on_hopper(name):

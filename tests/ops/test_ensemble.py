@@ -174,6 +174,7 @@ def test_fixed_weights(pattern, batch):
         (3, 33, 257, "float32"),
         (2, 1024, 16384, "float32"),
         (2, 3, 8192, "float64"),
+        (1, 40, 12301, "bfloat16"),
     ],
 )
 def test_every_size_of_team_in_one_launch(batch, models, size, dtype):
@@ -302,6 +303,20 @@ def test_short_models_with_offsets_are_summed_with_no_plan_of_tiles(options, pla
     lengths[[70, 71, 1000, 8999]], lengths[2000:2040] = [33, 600, 32, 5000], 20 + 14 * np.arange(40)
     check(*with_gaps(lengths, 1), batch=(2,), dtype="bfloat16", **options)
     assert "sm80/any_order_sums" in planned
+
+
+def test_long_segments_among_a_million_short_ones(planned):
+    """Only the regions that they meet get sums of chunks. These lie across the regions' edges."""
+    size, region = 2**22 + 5, 2**18
+    logits, offsets = random(0, size), RNG().integers(0, size - 1, 2**19 + 9)
+    lengths = np.ones_like(offsets)
+    lengths[[3, 70_000, 300_000, -1]] = 513, 70_000, 2 * region + 9, 700
+    offsets[[3, 70_000, 300_000, -1]] = 0, 3 * region - 300, 7 * region - 1, size - 700
+    sums = np.cumsum(np.append(0, 1 / (1 + np.exp(-logits.astype(float)))))
+    means = functools.partial(jax_ops.segment_sigmoid_mean, implementation="cuda")
+    for got in kernel_results(lambda x, n, at: means(x, n, offsets=at), logits, lengths, offsets):
+        assert_close(got, (sums[offsets + lengths] - sums[offsets]) / lengths)
+    assert "sm80/find_long" in planned
 
 
 @pytest.mark.parametrize(("size", "models"), [(9000, 1000), (30000, 3000)])
