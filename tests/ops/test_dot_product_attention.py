@@ -179,10 +179,10 @@ def test_a_bias_of_minus_infinity_masks():
     )
 
 
-def every_option(queries, keys):
+def every_option(queries, keys, heads=4):
     return {
         "mask": coin(7, (2, 1, queries, keys)),
-        "bias": (1, 4, queries, keys),
+        "bias": (1, heads, queries, keys),
         "local_window_size": (100, 30),
         "query_offset": np.array([keys - queries, 20]),
         "key_ranges": (np.arange(queries) % 9, keys - np.arange(queries) % 7),
@@ -204,7 +204,9 @@ def every_option(queries, keys):
     ],
 )
 def test_every_option_together(kind, size):
-    check(50, 130, size=size, **TYPES[kind], **every_option(50, 130))
+    # Where our errors are as large as XLA's, four sinks are too few to compare them by.
+    heads = 16 if kind == "float32" else 4
+    check(50, 130, heads=(heads, 2), size=size, **TYPES[kind], **every_option(50, 130, heads))
 
 
 def test_every_option_with_a_refined_gradient():
