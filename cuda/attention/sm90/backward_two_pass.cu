@@ -217,9 +217,10 @@ struct KeyValueGradPass : BackwardPass<Mma, kForm, Side::kKeys, kConsumers> {
   }
 };
 
-// Half a head needs room for the exchange, in registers and in shared memory.
-template <typename H>
-using BackwardMma = WarpgroupMma<H, (H::kHalves > 1 ? 2 : 4)>;
+// Half a head exchanges four groups at a time: of scores alone, or two of them with their
+// gradients.
+template <typename H, bool kWithGrads = true>
+using BackwardMma = WarpgroupMma<H, (H::kHalves > 1 && kWithGrads ? 2 : 4)>;
 
 }  // namespace
 
@@ -236,7 +237,7 @@ cudaError_t LaunchHopperKeyValueGrad(const AttentionArgs& args, const Queue& que
     const auto launch = [&]<int kConsumers, bool kKeyGrad, bool kValueGrad>(
                             std::initializer_list<HeadArray> results) {
       return LaunchPipeline<
-          KeyValueGradPass<BackwardMma<H>, kForm, kConsumers, kKeyGrad, kValueGrad>>(
+          KeyValueGradPass<BackwardMma<H, kKeyGrad>, kForm, kConsumers, kKeyGrad, kValueGrad>>(
           "sm90/key_value_grad", args, {args.key, args.value}, {args.out_grad, args.query}, results,
           queue);
     };
