@@ -37,6 +37,15 @@ class Ranges {
     return BandOf(p).IsUnused(p, sequence_, index) | MeetsNothing(p, TokenOf(p, index));
   }
 
+  // The end of the streamed indices from `begin` on that either of two own ones meets with no
+  // holes.
+  __device__ int SurelyMetUpTo(const Problem& p, int begin, int first, int last) const {
+    const int token = TokenOf(p, ptx::Opaque(LaneIndex()) % 2 ? first : last);
+    const Range range = OfToken(p, token);
+    return __reduce_max_sync(kAllLanes,
+                             !ReachOf(p, token).has_holes && range.begin <= begin ? range.end : 0);
+  }
+
   __device__ Range Union(const Problem& p, int first, int count) const {
     if (!p.key_ranges) return BandOf(p).Union(p, first, count);
     Range all{INT_MAX, 0};

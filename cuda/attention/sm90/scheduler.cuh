@@ -147,6 +147,15 @@ class RunSender {
     return met.begin < met.end ? InTiles(schedule_, met) : Range{INT_MAX, 0};
   }
 
+  __device__ int FindFirstDoubtful(Range stream) const {
+    const int sequence = Uniform(mailbox_.run.sequence);
+    if (!kMayHaveRanges || !p_.key_ranges || p_.query_ids)
+      return FirstDoubtful<Other(kOwn)>(p_, sequence, stream);
+    const int rows = schedule_.own_rows.value(), first = mailbox_.run.first_tile * rows;
+    return Ranges<kOwn>(sequence).SurelyMetUpTo(p_, stream.begin, first,
+                                                first + mailbox_.run.tiles * rows - 1);
+  }
+
   // Widens them until no end falls from one to the next, and no gap is left between them.
   __device__ void JoinWindows() const {
     const int lane = Lane(), tiles = Uniform(mailbox_.run.tiles);
@@ -166,8 +175,7 @@ class RunSender {
     if (lane < tiles) mailbox_.windows[lane] = {window.begin, max(window.begin, window.end)};
     const int size = schedule_.streamed_rows.value();
     const int first_doubtful =
-        FirstDoubtful<Other(kOwn)>(p_, Uniform(mailbox_.run.sequence),
-                                   {Uniform(stream.begin * size), Uniform(stream.end * size)});
+        FindFirstDoubtful({Uniform(stream.begin * size), Uniform(stream.end * size)});
     if (lane == 0) mailbox_.first_doubtful = first_doubtful;
   }
 
