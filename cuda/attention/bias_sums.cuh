@@ -22,18 +22,20 @@ struct BiasUse {
   }
 };
 
-// Cuts the bias into tiles of `tokens` by `keys`.
+// Cuts the bias into tiles of `tokens` by `keys`. A power of two of neighbours along the keys may
+// go through their uses `in_step`.
 struct BiasTiling {
-  int tokens, keys;
+  int tokens, keys, keys_in_step;
   int owned_heads, token_tiles, key_tiles;
   int64_t blocks;
 
-  BiasTiling(const AttentionArgs& args, int tokens, int keys)
+  BiasTiling(const AttentionArgs& args, int tokens, int keys, int in_step = 1)
       : tokens(tokens),
         keys(keys),
+        keys_in_step(keys * in_step),
         owned_heads(args.bias.head_stride ? args.kv_heads * args.group : 1),
         token_tiles(args.bias.token_stride ? CeilDiv(args.queries, tokens) : 1),
-        key_tiles(CeilDiv(args.keys, keys)),
+        key_tiles(CeilDiv(args.keys, keys_in_step) * in_step),
         blocks(args.batch / args.bias.whole.repeat * owned_heads * token_tiles * key_tiles) {}
 };
 
@@ -56,21 +58,31 @@ class BiasTile {
     return UseOf(owner_ * p_.bias.whole.repeat, first_head_, first_token);
   }
 
-  // Leaves out the uses whose ranges miss the tile. A whole warp calls this.
+  // Leaves out the uses whose ranges miss all the tiles that are in step. A whole warp calls this.
   template <typename Visit>
   __device__ void ForEachUse(Visit visit) const {
     const int sequences = p_.bias.whole.repeat;
     const int heads = p_.bias.head_stride ? 1 : p_.kv_heads * p_.group;
     const int last_token = p_.bias.token_stride ? first_token : p_.queries - 1;
+    const int key = first_key & -tiling_.keys_in_step;
     for (int sequence = owner_ * sequences; sequence < (owner_ + 1) * sequences; ++sequence) {
       for (int token = first_token; token <= last_token; token += tiling_.tokens) {
         const Range met =
             Ranges<Side::kQueries>(sequence).Union(p_, token * p_.group, tiling_.tokens * p_.group);
-        if (met.end <= first_key || met.begin >= first_key + tiling_.keys) continue;
+        if (met.end <= key || met.begin >= key + tiling_.keys_in_step) continue;
         for (int head = first_head_; head < first_head_ + heads; ++head)
           visit(UseOf(sequence, head, token));
       }
     }
+  }
+
+  // Whether no pair of the tile is hidden or dropped.
+  __device__ bool IsWhole(const BiasUse& use) const {
+    if (p_.key_ranges || p_.query_ids || p_.dropout_rate) return false;
+    const Range seen = Band<Side::kQueries>(p_, use.sequence)
+                           .Intersection(p_, use.first_token * p_.group, tiling_.tokens * p_.group);
+    return seen.begin <= first_key && first_key + tiling_.keys <= seen.end &&
+           use.first_token + tiling_.tokens <= p_.queries;
   }
 
   // Where the keys of the tile's first token start.
@@ -89,6 +101,23 @@ class BiasTile {
   int first_head_, owner_;
 };
 
+// What the other passes have left for a row.
+struct alignas(16) BiasRow {
+  Denominator denominator;  // The log-sum-exp would cost each weight several rounding steps.
+  float delta;
+
+  BiasRow() = default;
+  __device__ BiasRow(const Problem& p, const BiasUse& use, int local) {
+    const int64_t row = IndexOf(p, use, local);
+    denominator = p.denominators ? p.denominators[row] : Denominator{BackwardShift(p.lse[row]), 1};
+    delta = p.delta[row];
+  }
+
+  __device__ static int64_t IndexOf(const Problem& p, const BiasUse& use, int local) {
+    return p.FirstStatistic(use.sequence, use.head) + use.RowOf(p, local);
+  }
+};
+
 // A warp's 16 tokens of the tile. Each use takes a Prepare and then an Add.
 template <int kGroups>
 class BiasSums {
@@ -104,44 +133,42 @@ class BiasSums {
     return 16 * WarpIndex() + LaneIndex() / 4 + 8 * half;
   }
 
-  // All that needs no scores.
-  __device__ void Prepare(const BiasUse& use) {
-    const int64_t statistics = p_.FirstStatistic(use.sequence, use.head);
+  // Finds the pairs that are hidden or dropped. See BiasTile::IsWhole.
+  __device__ void Prepare(const BiasUse& use, bool is_whole = false) {
+    hidden_ = dropped_ = 0;
+    if (is_whole) return;
     const Steps pairs = PairsOf(use);
     hidden_ = FindHidden(use, pairs), dropped_ = pairs.Dropped();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int64_t row = statistics + use.RowOf(p_, LocalToken(half));
-      // The log-sum-exp would cost each weight several rounding steps.
-      denominators_[half] =
-          p_.denominators ? p_.denominators[row] : Denominator{BackwardShift(p_.lse[row]), 1};
-      delta_[half] = p_.delta[row];
       if (use.first_token + LocalToken(half) >= p_.queries) hidden_ |= Steps::RowBits(half);
     }
   }
 
   // From the raw scores, and the gradients of their weights.
   template <bool kExact>
-  __device__ void Add(const BiasUse& use, Scores (&s)[kGroups], Scores (&grad)[kGroups]) {
+  __device__ void Add(const BiasUse& use, const BiasRow (&rows)[2], Scores (&s)[kGroups],
+                      Scores (&grad)[kGroups]) {
     logits_.Transform<kExact>(s, use.sequence);
     ForEachSum<kGroups>(
         [&](int g, int j, int i) { logits_.AddClamped(s[g][j][i], biases_[g][j][i]); });
     PairsOf(use).UndoDropout(grad, dropped_);
     // A score that another kernel rounded otherwise must not outweigh its row.
-    const auto most = [&](int half) { return ptx::Log2(denominators_[half].total) + 1e-4f; };
+    const auto most = [&](int half) { return ptx::Log2(rows[half].denominator.total) + 1e-4f; };
     const float limits[] = {most(0), most(1)};
-    const float norms[] = {Reciprocal(denominators_[0].total), Reciprocal(denominators_[1].total)};
+    const float norms[] = {Reciprocal(rows[0].denominator.total),
+                           Reciprocal(rows[1].denominator.total)};
     ForEachSum<kGroups>([&](int g, int j, int i) {
       const float logit =
           LogitBelow(s[g][j][i], logits_.factor,
-                     fmaxf(denominators_[i / 2].shift, std::numeric_limits<float>::lowest()));
+                     fmaxf(rows[i / 2].denominator.shift, std::numeric_limits<float>::lowest()));
       s[g][j][i] = Exp2(fminf(logit, limits[i / 2]));
     });
     if (hidden_) Steps::Fill(s, hidden_, 0);
     ForEachSum<kGroups>([&](int g, int j, int i) {
       // Unused rows may have held NaN.
       if (s[g][j][i] != 0)
-        sums[g][j][i] += s[g][j][i] * norms[i / 2] * (grad[g][j][i] - delta_[i / 2]);
+        sums[g][j][i] += s[g][j][i] * norms[i / 2] * (grad[g][j][i] - rows[i / 2].delta);
     });
   }
 
@@ -181,8 +208,6 @@ class BiasSums {
   int first_key_;
   Scores biases_[kGroups];
   typename Steps::Bits hidden_, dropped_;
-  Denominator denominators_[2];
-  float delta_[2];
 };
 
 }  // namespace jax_ops::attention

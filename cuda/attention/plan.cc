@@ -209,7 +209,8 @@ cudaError_t LaunchAttentionBackward(const AttentionArgs& args, const Queue& queu
       const cudaError_t error =
           LaunchTwoPasses(LaunchHopperQueryGrad, LaunchHopperKeyValueGrad, args, queue);
       if (error || !args.bias_grad) return error;
-      return (args.bias.token_stride ? LaunchHopperBiasGrad : LaunchBiasGrad)(args, queue);
+      const bool has_rows = args.bias.token_stride && args.denominators;
+      return (has_rows ? LaunchHopperBiasGrad : LaunchBiasGrad)(args, queue);
     }
   }
   if (args.tile_sums) return LaunchOnePass(LaunchOnePassBackward, args, queue);

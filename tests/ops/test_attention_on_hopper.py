@@ -1,10 +1,15 @@
 """Each of Hopper's attention kernels, at the least size that reaches it."""
 
+import functools
+
 import numpy as np
 import pytest
 from attention_oracle import check
+from harness import assert_same_bits, kernel_results, random, with_gradients
 from test_dot_product_attention import check as check_every_option
 from test_dot_product_attention import coin
+
+import jax_ops
 
 pytestmark = pytest.mark.hopper
 
@@ -95,3 +100,33 @@ def test_a_mask_a_bias_and_dropout(planned):
     options = {"mask": mask, "bias": (2, 150, 150), "dropout_rate": 0.25}
     check_every_option(150, heads=(2, 1), query_seq_lengths=np.array([150, 70]), **options)
     assert planned >= {"sm90/mask_tiles", "sm90/key_value_grad", "sm90/bias_grad"}
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "size", "options"),
+    [
+        (256, 192, 64, {"bias": (2, 256, 192)}),
+        (150, 136, 128, {"bias": (150, 136), "is_causal": True}),
+    ],
+)
+def test_a_bias_that_many_sequences_share(queries, keys, size, options, planned):
+    """Its gradient's ring goes round, and the last cluster has one block with no keys."""
+    check_every_option(queries, keys, batch=5, heads=(2, 2), size=size, **options)
+    assert "sm90/bias_grad" in planned
+
+
+@pytest.mark.parametrize("unused", [slice(0, 3), slice(70, 75), slice(300, 400)], ids=str)
+def test_tokens_that_a_causal_mask_leaves_out_may_hold_nan(unused, planned):
+    """The loader checks only the tiles that no row of its run is sure to see whole."""
+    is_used = np.ones((400, 1, 1), bool)
+    is_used[unused] = False
+    mask = np.tri(400, dtype=bool) & is_used[:, 0] & is_used[:, 0, 0]
+    attend = functools.partial(jax_ops.dot_product_attention, mask=mask, implementation="cuda")
+
+    def results(filler):
+        arrays = (np.where(is_used, random(i, (400, 1, 8)), filler) for i in range(4))
+        *operands, cotangent = (x.astype("float16") for x in arrays)
+        return kernel_results(with_gradients(attend), operands, cotangent)
+
+    assert_same_bits(results(np.nan), results(0))
+    assert "sm90/key_value_grad" in planned

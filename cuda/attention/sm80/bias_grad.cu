@@ -37,6 +37,7 @@ class Block {
     const auto key_row = [&](int i) { return tile_.first_key + i; };
     const int sequence = use.sequence, head = use.head;
     sums_.Prepare(use);
+    const BiasRow rows[] = {{p_, use, sums_.LocalToken(0)}, {p_, use, sums_.LocalToken(1)}};
     __syncthreads();  // The last tiles have been read.
     Load<Side::kQueries, kTokens>({p_, p_.query, sequence, head}, own_row, queries);
     Load<Side::kQueries, kTokens>({p_, p_.out_grad, sequence, head}, own_row, queries + kGrads);
@@ -46,7 +47,7 @@ class Block {
 
     Scores s[kGroups], grad[kGroups];
     Multiply(s, queries, keys), Multiply(grad, queries + kGrads, keys + kValues);
-    sums_.template Add<Mma::kExact>(use, s, grad);
+    sums_.template Add<Mma::kExact>(use, rows, s, grad);
   }
 
   // A bias with one row for all queries gets the sum of the tile's.

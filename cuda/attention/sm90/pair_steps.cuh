@@ -35,7 +35,10 @@ class PairSteps {
         holes_ |= Holes{PairsFrom(work, tile.begin + 16 * g).Holes()} << 8 * g;
     }
     if constexpr (kForm == Form::kGeneral) {
-      if (HasBias(work.p) && !is_fetched) FetchBias(work, tile);
+      if (HasBias(work.p) && !is_fetched) {
+        StagedBias<kOwn>(work.BiasMemory()).Aim(work.p, work.ReadPlace());
+        FetchBias(work, tile);
+      }
     }
     return true;
   }
@@ -96,7 +99,7 @@ class PairSteps {
   }
 
   __device__ static void FetchBias(const auto& work, Range tile) {
-    StagedBias<kOwn>(work.BiasMemory()).Fetch(work.p, work.ReadPlace(), tile);
+    StagedBias<kOwn>(work.BiasMemory()).Fetch(work.p, [&] { return work.ReadPlace(); }, tile);
   }
 
   __device__ static Pairs<kOwn, 1> PairsFrom(const auto& work, int first) {

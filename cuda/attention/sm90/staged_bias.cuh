@@ -12,20 +12,41 @@ template <Side kOwn>
 class StagedBias {
  public:
   static int CountBytes(const PairArray& bias) {
-    return !bias.whole.data ? 0 : kRows * (SizeOf(bias.type) == 4 ? kPitch<4> : kPitch<2>);
+    if (!bias.whole.data) return 0;
+    return kOriginBytes + kRows * (SizeOf(bias.type) == 4 ? kPitch<4> : kPitch<2>);
   }
 
-  __device__ explicit StagedBias(ptx::SharedAddress memory) : memory_(memory) {}
+  __device__ explicit StagedBias(ptx::SharedAddress memory) : memory_(memory + kOriginBytes) {}
+
+  // Comes before an own tile's first Fetch. Where a lane's pieces are evenly spaced, it notes where
+  // they start for streamed index 0: no register is free for that, and it takes long to work out.
+  __device__ void Aim(const Problem& p, const Place& place) const {
+    const char* origin = nullptr;
+    if (p.has_aligned_bias && p.group == 1 && place.first + 16 <= p.Count<kOwn>()) {
+      const int size_log2 = p.bias.type == DType::kFloat32 ? 2 : 1;
+      const unsigned byte = ptx::Opaque(LaneIndex()) * 16, row = byte / kKeys >> size_log2;
+      const unsigned stride = p.bias.token_stride;
+      const unsigned offset = kOwnsRows ? (place.first + row) * stride : row * stride + place.first;
+      origin = static_cast<const char*>(p.bias.whole.data) +
+               ((HeadOffset(p, place) + offset) << size_log2) + (byte & ((kKeys << size_log2) - 1));
+    }
+    ptx::StoreShared(OriginPlace(), origin);
+  }
 
   // Starts to copy a tile's part. Rows past a short tile's end get zeros.
-  __device__ void Fetch(const Problem& p, const Place& place, Range tile) const {
+  __device__ void Fetch(const Problem& p, auto place_of, Range tile) const {
     ptx::WaitForCopies();  // Those for a tile that was skipped.
     __syncwarp();          // Every lane has read the last tile.
-    const int key = kOwnsRows ? tile.begin : place.first;
-    const Range rows =
-        kOwnsRows ? Range{place.first, p.rows()} : Range{tile.begin, min(tile.end, p.rows())};
-    p.bias.type == DType::kFloat32 ? Copy<uint32_t>(p, place, rows, key)
-                                   : Copy<uint16_t>(p, place, rows, key);
+    const bool is_wide = p.bias.type == DType::kFloat32;
+    if (const char* const origin = ptx::LoadShared<const char*>(OriginPlace())) {
+      is_wide ? CopyEvenly<4>(p, origin, tile) : CopyEvenly<2>(p, origin, tile);
+    } else {
+      const Place place = place_of();
+      const int key = kOwnsRows ? tile.begin : place.first;
+      const Range rows =
+          kOwnsRows ? Range{place.first, p.rows()} : Range{tile.begin, min(tile.end, p.rows())};
+      is_wide ? Copy<uint32_t>(p, place, rows, key) : Copy<uint16_t>(p, place, rows, key);
+    }
     ptx::CommitCopies();
   }
 
@@ -51,13 +72,37 @@ class StagedBias {
   template <int kSize>
   static constexpr int kPitch = kKeys * kSize + (kOwnsRows && kSize == 4 ? 32 : 16);
 
+  static constexpr int kOriginBytes = kWarpSize * sizeof(char*);
+
+  __device__ ptx::SharedAddress OriginPlace() const {
+    return memory_ - kOriginBytes + ptx::Opaque(LaneIndex()) * sizeof(char*);
+  }
+
+  __device__ static int64_t HeadOffset(const Problem& p, const Place& place) {
+    return p.by_bias_repeat.Divide(place.sequence) * p.bias.size +
+           p.bias.Offset(place.head * p.group, 0);
+  }
+
+  template <int kSize>
+  __device__ void CopyEvenly(const Problem& p, const char* origin, Range tile) const {
+    constexpr int kPieces = kKeys * kSize / 16, kStep = kWarpSize / kPieces;
+    const unsigned lane = ptx::Opaque(LaneIndex()), stride = p.bias.token_stride;
+    const int local = lane / kPieces, piece = lane % kPieces;
+    const int left =
+        kOwnsRows ? p.keys - tile.begin - piece * 16 / kSize : p.queries - tile.begin - local;
+    const char* const first = origin + uint64_t{tile.begin * (kOwnsRows ? 1 : stride)} * kSize;
+#pragma unroll
+    for (int row = 0; row < kRows; row += kStep) {
+      ptx::CopyAsync<16>(memory_ + (local + row) * kPitch<kSize> + piece * 16,
+                         first + uint64_t{stride} * (row * kSize), (kOwnsRows ? 0 : row) < left);
+    }
+  }
+
   template <typename Bits>
   __device__ void Copy(const Problem& p, const Place& place, Range rows, int first_key) const {
     constexpr int kSize = sizeof(Bits), N = kVectorSize<Bits>;
     const unsigned lane = ptx::Opaque(LaneIndex());
-    const Bits* const head = static_cast<const Bits*>(p.bias.whole.data) +
-                             p.by_bias_repeat.Divide(place.sequence) * p.bias.size +
-                             p.bias.Offset(place.head * p.group, 0);
+    const Bits* const head = static_cast<const Bits*>(p.bias.whole.data) + HeadOffset(p, place);
     // Calls `move(destination, source, exists)` for this lane's pieces of `length` elements.
     const auto for_piece = [&](unsigned piece, int length, auto move) {
       const int local = piece / (kKeys / length), column = piece % (kKeys / length) * length;
@@ -68,19 +113,6 @@ class StagedBias {
       move(memory_ + local * kPitch<kSize> + column * kSize, head + offset,
            rows.begin + local < rows.end && first_key + column < p.keys);
     };
-    if (p.has_aligned_bias && p.group == 1) {  // The pieces are then evenly spaced.
-      constexpr int kPieces = kKeys / N, kStep = kWarpSize / kPieces;
-      const int local = lane / kPieces, key = first_key + lane % kPieces * N;
-      const unsigned stride = p.bias.token_stride;
-      const Bits* source = head + ((rows.begin + local) * stride + key);
-      const int left = key < p.keys ? rows.end - rows.begin - local : 0;
-#pragma unroll
-      for (int row = 0; row < kRows; row += kStep, source += kStep * stride) {
-        ptx::CopyAsync<16>(memory_ + (local + row) * kPitch<kSize> + lane % kPieces * 16, source,
-                           row < left);
-      }
-      return;
-    }
     if (p.has_aligned_bias) {
 #pragma unroll 2
       for (int done = 0; done < kRows * kKeys / N; done += kWarpSize)
