@@ -16,6 +16,7 @@ from jax_ops._core.buffers import Buffer, stand_in
 from jax_ops._core.gradient import Wanted, differentiable
 from jax_ops._core.plan import Plan
 from jax_ops._core.primitive import Extents, Kernel, Types
+from jax_ops._core.sharding import shard_as
 from jax_ops._core.sums import sum_to
 
 # The fast tanh's error is absolute, and the cap multiplies it. Only the exact kernels have another.
@@ -148,7 +149,8 @@ def _sink_shares(operands: Operands, forward: _ForwardResults) -> jax.Array | fl
     """Like `lse`."""
     if operands.sinks is None:
         return 0.0
-    sinks, lse = operands.sinks[..., None, :], _whole_lse(forward)
+    lse = _whole_lse(forward)
+    sinks = shard_as(operands.sinks, jax.typeof(lse.sum(-2)))[..., None, :]
     return jnp.exp(jnp.where(sinks >= lse, 0, sinks - jnp.where(jnp.isinf(lse), 0, lse)))
 
 
@@ -207,7 +209,8 @@ def _backward_with_scale(
     results, sinks_grad, _ = _backward(
         options, (operands, forward), cotangents, others | {name: queries.dtype}
     )
-    query_grad, scale_grad = pullback(getattr(results, f"{name}_grad"))
+    scaled_grad = shard_as(getattr(results, f"{name}_grad"), jax.typeof(scaled))
+    query_grad, scale_grad = pullback(scaled_grad)
     return _Gradients(results._replace(**{f"{name}_grad": query_grad}), sinks_grad, scale_grad)
 
 

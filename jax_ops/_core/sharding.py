@@ -110,11 +110,11 @@ def broadcast_over_batch(
     return jnp.broadcast_to(x, shape, out_sharding=NamedSharding(mesh, spec))
 
 
-def shard_as(gradient: jax.Array, aval: ShapedArray) -> jax.Array:
-    sharding = jax.typeof(gradient).sharding
+def shard_as(x: jax.Array, aval: ShapedArray) -> jax.Array:
+    sharding = jax.typeof(x).sharding
     if sharding.spec == aval.sharding.spec:
-        return gradient
-    return jax.sharding.reshard(gradient, aval.sharding.update(mesh=sharding.mesh))
+        return x
+    return jax.sharding.reshard(x, aval.sharding.update(mesh=sharding.mesh))
 
 
 def vary_together(operands: Operands) -> Operands:

@@ -141,6 +141,16 @@ def test_query_heads_stay_divided_beside_fewer_key_heads(way, kv_heads, implemen
     assert found == {"all-reduce": summed} | ({"all-gather": gathered} if kv_heads > 1 else {})
 
 
+@pytest.mark.parametrize("by_head", [P(None, None, "x"), P()], ids=str)
+def test_sinks_and_a_bias_may_divide_the_heads_in_their_own_way(by_head):
+    def attend(q, k, v, bias, sinks, scale, **rest):
+        return dot_product_attention(q, k, v, bias, sinks=sinks, scale=scale, **rest)
+
+    heads = [((2, 6, 4, 4), by_head)] * 3
+    operands = [*heads, ((4, 6, 1), P("x")), ((4,), P("data")), ((), P())]
+    Divided(attend, operands, by_head).check("explicit")
+
+
 @pytest.mark.parametrize(
     ("sizes", "batch", "queries", "axis_name", "kv_heads"),
     [
