@@ -78,7 +78,11 @@ class LabelRow : public StudentRow<T> {
   }
 
   __device__ void StoreGradients(const Part& part, int index, const Logits& logits) const {
-    if (this->StoreRough(part, index, logits, moments_.max, level_, floor_)) return;
+    if (!this->StoreRough(part, index, logits, moments_.max, level_, floor_))
+      StoreFineGradients(part, index, logits);
+  }
+
+  __device__ void StoreFineGradients(const Part& part, int index, const Logits& logits) const {
     S x[N], grad[N];
 #pragma unroll
     for (int i = 0; i < N; ++i) x[i] = logits.b[i];

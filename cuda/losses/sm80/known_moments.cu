@@ -44,7 +44,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 4)
 #pragma unroll
     for (int load = 0; load < kLoads; ++load) {
       const int index = begin + load * kStride, next = index + kLoads * kStride;
-      if (index < part.span.end) row.StoreGradients(part, index, logits[load]);
+      // Memory is the limit here, and the rough form would only lengthen the code.
+      if (index < part.span.end) row.StoreFineGradients(part, index, logits[load]);
       if (next < part.span.end) logits[load] = part.Load(p, next);
     }
   }

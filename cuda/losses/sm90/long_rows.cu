@@ -203,18 +203,23 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<Row>)
     Part next = part_of(row);
     if (row >= p.rows) next.span.end = 0;
     cells.ForEachGroup([&](int index, int end) {
-      // Most groups lie inside both rows, and need no checks at their ends.
+      // Most cells lie inside both rows, and need no checks at their ends.
       const bool has_head = part.span.begin > 0 && index < cells.kStride;
-      if (kPlain && !has_head && end <= min(part.BulkEnd(p), next.BulkEnd(p))) {
+      const int inner_end = min(end, min(part.BulkEnd(p), next.BulkEnd(p)) & -Part::N);
+      // With a second pass no register is free for another end, so only whole groups count.
+      constexpr bool kByGroups = Row::kMayHaveSecondPass;
+      if (kPlain && !has_head && (!kByGroups || inner_end == end)) {
         Part inside = part;
         inside.span = {INT_MIN, INT_MAX, true}, inside.may_meet_tail = false;
 #pragma unroll 1
-        for (; index < end; index += cells.kStride)
+        for (; index < (kByGroups ? end : inner_end); index += cells.kStride)
           visit(inside, index), cells.template StartFill</*kWhole=*/true>(next, index);
       }
 #pragma unroll 1
-      for (; index < end; index += cells.kStride)
-        visit(part, index), cells.template StartFill</*kWhole=*/false>(next, index);
+      for (; index < end; index += cells.kStride) {
+        visit(part, index);
+        if (index < next.span.end) cells.template StartFill</*kWhole=*/false>(next, index);
+      }
     });
   };
 
