@@ -12,6 +12,7 @@
 namespace jax_ops::attention {
 
 inline constexpr int kMaxRunTiles = kWarpSize, kMaxConsumers = 4;
+inline constexpr int kEvenSectionBytes = 8 << 20;
 
 struct Schedule {
   // A tile holds whole tokens, so with a group size such as 7 its last rows are unused.
@@ -61,6 +62,12 @@ struct Schedule {
     runs = all_heads * runs_per_head, blocks = std::min(runs, multiprocessors);
     // A section takes several rounds, so that every block gets both long and short runs.
     int count = std::min(std::max(CeilDiv(4 * blocks, runs_per_head), 16), all_heads);
+    // Runs of one length need no evening out, and so can keep to what L2 holds well.
+    if (args.left >= args.queries - 1 && args.right >= args.keys - 1 && !args.key_ranges) {
+      const int64_t head_bytes = int64_t{owns_rows ? args.keys : args.rows()} *
+                                 (args.key.row_bytes + args.value.row_bytes);
+      count = std::min<int64_t>(count, std::max<int64_t>(kEvenSectionBytes / head_bytes, 4));
+    }
     while (all_heads % count) ++count;
     section_heads = Divisor(count), section_runs = Divisor(count * runs_per_head);
     last_section = all_heads / count - 1;
