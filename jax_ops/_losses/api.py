@@ -9,10 +9,12 @@ from jax_ops._core.dispatch import Operator
 from jax_ops._core.implementation import Implementation
 from jax_ops._core.modes import standard_modes
 from jax_ops._core.split import AxisName
-from jax_ops._losses import kernels, linear, linear_reference, models, reference, shares
+from jax_ops._losses import gradient_rules, linear, linear_reference, models, reference, shares
 from jax_ops._losses.arguments import Arguments, LinearOperands, Operands, Reduction, parse_rows
 
-_logits_operator = Operator(shares.divided(kernels.compute), shares.divided(reference.compute))
+_logits_operator = Operator(
+    shares.divided(gradient_rules.compute), shares.divided(reference.compute)
+)
 _hidden_operator = Operator(linear.compute, linear_reference.compute)
 
 

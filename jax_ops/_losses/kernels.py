@@ -1,4 +1,4 @@
-"""The kernels of the losses from logits, and the gradient rules over them."""
+"""The kernels of the losses from logits."""
 
 import functools
 from collections.abc import Callable, Container
@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from jax_ops._core.buffers import Buffer
 from jax_ops._core.checks import sum_type
-from jax_ops._core.gradient import Wanted, can_scale_later, differentiable, scale_gradients
+from jax_ops._core.gradient import Wanted
 from jax_ops._core.primitive import Extents, Kernel
 from jax_ops._core.sharding import vary_together
 from jax_ops._losses import reference, shares
@@ -253,49 +253,3 @@ def factor_gradients(
             if name in wanted
         }
     )
-
-
-def _forward(
-    options: Options, operands: Operands, wanted: Wanted
-) -> tuple[Loss, tuple[Operands, Results]]:
-    # A scalar loss's gradients are the same for any cotangent but for a factor, so write them now,
-    # while the logits are on chip.
-    is_early = options.reduction != "none" and can_scale_later(wanted)
-    results = run_kernel(
-        options,
-        operands,
-        Seeds(),
-        terms=True,
-        gradients=wanted if is_early else (),
-        keeps_moments="student" in wanted and not is_early,
-    )
-    return reference.finish(options, operands.factors, results.terms), (operands, results)
-
-
-def _backward(
-    options: Options, saved: tuple[Operands, Results], cotangent: Loss, wanted: Wanted
-) -> tuple[Results, FactorGradients]:
-    (operands, forward), seeds = saved, Seeds.of(cotangent)
-
-    def row_terms(factors: Factors) -> Terms:
-        return reference.row_terms(options, operands._replace(factors=factors))
-
-    others = factor_gradients(options, operands.factors, forward.terms, seeds, wanted, row_terms)
-    if "student" not in wanted and "teacher" not in wanted:
-        return Results(), others
-    early = Results(student_grad=forward.student_grad, teacher_grad=forward.teacher_grad)
-    if jax.tree.leaves(early) and not seeds.has_aux:
-        assert seeds.cotangent is not None
-        return scale_gradients(early, seeds.cotangent), others
-    late = run_kernel(options, operands, seeds, terms=False, gradients=wanted, forward=forward)
-    return late, others
-
-
-_loss = differentiable(_forward, _backward)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def compute(options: Options, operands: Operands) -> Loss:
-    factors = reference.settle(options, operands.factors, operands.student.shape)
-    factors = shares.localise(options.split, factors, operands.student.shape[-1])
-    return _loss(options, operands._replace(factors=factors))

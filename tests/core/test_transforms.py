@@ -259,3 +259,20 @@ def test_the_persistent_compile_cache(operator, cache_hits):
     first, second = (jax.jit(train(operator.using("cuda")))(*operands) for _ in range(2))
     assert len(cache_hits) == 1
     assert_same_bits(first, second)
+
+
+@pytest.mark.parametrize(
+    ("after", "dtype", "results"),
+    [
+        (lambda loss: loss + 3, "bfloat16", ["hard student_grad"]),
+        (lambda loss: loss / 8, "bfloat16", ["hard peak mass", "student_grad"]),
+        (lambda loss: loss, "float16", ["hard peak mass", "student_grad"]),
+    ],
+    ids=["unscaled", "scaled", "float16"],
+)
+def test_a_loss_writes_its_gradient_once_and_early_if_it_can(after, dtype, results):
+    def loss(x):
+        return after(jax_ops.cross_entropy(x, [1], implementation="cuda"))
+
+    program = jax.jit(jax.value_and_grad(loss)).lower(jnp.zeros((1, 4), dtype)).as_text()
+    assert re.findall(r'results = "([\w ]*)"', program) == results

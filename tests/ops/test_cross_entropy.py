@@ -120,6 +120,19 @@ def test_reductions(reduction, dtype, cotangent, aux):
     check((30, 700), dtype, cotangent=cotangent, aux=aux, **options)
 
 
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_gradient_that_the_forward_writes(shape):
+    """Only the constant cotangent of `value_and_grad` takes that way."""
+    *rows, classes = SHAPES[shape]
+    options = every_option(rows, classes) | {"reduction": "sum"}
+    assert_accurate(
+        jax.value_and_grad(functools.partial(jax_ops.cross_entropy, **options)),
+        lambda x, _: answer(x, [np.ones(())], **options),
+        [random(0, SHAPES[shape], "bfloat16", 3.0)],
+        None,
+    )
+
+
 HARD = {
     "offset": lambda x: x + 1e4,
     "spread": lambda x: x * 30,
@@ -232,12 +245,6 @@ def test_loss_scale_comes_before_float16_rounding(loss):
     logits, labels = jnp.zeros((1024, 1024), jnp.float16), np.zeros(1024, int)
     gradient = jax.grad(lambda x: 2**15 * loss(x, labels, temperature=1024))(logits)
     assert_close(gradient[0, :2], np.array([-1023, 1]) * 2.0**-15)
-
-
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_a_scaled_loss_writes_its_gradient_in_one_kernel(dtype):
-    step = jax.value_and_grad(lambda x: jax_ops.cross_entropy(x, [1], implementation="cuda") / 8)
-    assert jax.jit(step).lower(jnp.zeros((1, 4), dtype)).as_text().count("student_grad") == 1
 
 
 def test_gradients_of_the_scalars_and_weights(loss):

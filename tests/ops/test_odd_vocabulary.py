@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import test_fused_gradient as fused
 import test_linear_losses as padded
-from harness import kernel_results, random
+from harness import HAS_GPU, kernel_results, random
 
 import jax_ops
 
@@ -56,7 +56,8 @@ def call(target, classes, implementation, hidden, embedding, bias, teacher):
     ("rows", "classes", "kernel"),
     [
         (7, 17003, "sm80/any_rows"),
-        pytest.param(6, 8259, "sm90/long_rows", marks=pytest.mark.hopper),
+        # The emulator would plan this kernel, and then run the other.
+        *[pytest.param(6, 8259, "sm90/long_rows", marks=pytest.mark.hopper)] * HAS_GPU,
     ],
 )
 def test_long_rows(target, rows, classes, kernel, planned):

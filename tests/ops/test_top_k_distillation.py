@@ -98,6 +98,18 @@ def test_any_length_of_list_and_row(shape, k):
     check(shape, k, "bfloat16")
 
 
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_gradient_that_the_forward_writes(shape):
+    *rows, classes = SHAPES[shape]
+    options = teacher_of(SHAPES[shape], 30) | every_option(rows, classes) | {"reduction": "sum"}
+    assert_accurate(
+        jax.value_and_grad(functools.partial(jax_ops.top_k_distillation_loss, **options)),
+        lambda x, _: answer(x, np.ones(()), **options),
+        [random(0, SHAPES[shape], "bfloat16", 3.0)],
+        None,
+    )
+
+
 @pytest.mark.parametrize(("reduction", "cotangent"), [("mean", 1.0), ("sum", -0.3)])
 def test_reductions(reduction, cotangent):
     check(
