@@ -48,7 +48,7 @@ def _choose_backward(_: None, cotangent: jax.Array) -> tuple[jax.Array | None, j
     if isinstance(cotangent, SymbolicZero):
         return None, None
     known = cotangent.full_lower() if isinstance(cotangent, jax.core.Tracer) else cotangent
-    is_one = not isinstance(known, jax.core.Tracer) and float(known) == 1
+    is_one = not isinstance(known, jax.Array) and float(known) == 1  # Never waits for a device.
     return (cotangent, None) if is_one else (None, cotangent)
 
 
