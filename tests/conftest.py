@@ -46,6 +46,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "hopper: needs Hopper's kernels, on a GPU or the emulator")
+    config.addinivalue_line("markers", "portable: keeps the portable kernels under --hopper")
     if not harness.HAS_GPU and not hasattr(config, "workerinput"):
         emulator.build()
 
@@ -84,7 +85,10 @@ def _hopper(request):
     is_needed = request.node.get_closest_marker("hopper")
     if is_needed and harness.HAS_GPU and not harness.IS_HOPPER:
         pytest.skip("needs Hopper")
-    is_emulated = not harness.HAS_GPU and (is_needed or request.config.getoption("hopper"))
+    is_asked = request.config.getoption("hopper") and not request.node.get_closest_marker(
+        "portable"
+    )
+    is_emulated = not harness.HAS_GPU and (is_needed or is_asked)
     with harness.emulated_hopper() if is_emulated else contextlib.nullcontext():
         yield
 

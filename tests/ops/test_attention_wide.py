@@ -11,6 +11,8 @@ from meshes import collectives, cpu_mesh
 
 import jax_ops
 
+pytestmark = pytest.mark.portable
+
 KEY, QUERY = np.arange(1030)[None], np.arange(90)[None] * 11
 WHOLE = {"window": (None, None), "query_offset": 0}
 CASES = {

@@ -58,7 +58,11 @@ def assert_matches_float32(planned, hidden, head, bias, labels, reduce=lambda x:
 
 
 BOTH_GPUS = pytest.mark.parametrize(
-    "folder", ["sm80", pytest.param("sm90", marks=pytest.mark.hopper)]
+    "folder",
+    [
+        pytest.param("sm80", marks=pytest.mark.portable),
+        pytest.param("sm90", marks=pytest.mark.hopper),
+    ],
 )
 
 
