@@ -21,7 +21,7 @@ ASKED_FOR_XLA = 'the implementation is "xla"'
 
 @dataclasses.dataclass(frozen=True)
 class Operator(Generic[Options, Operands, Result]):
-    """Both functions are jitted, so that a call is one equation of a traced program."""
+    """Both functions do their work in one `jit`, which is the equation that `explain` reads."""
 
     on_kernels: Callable[[Options, Operands], Result]
     on_xla: Callable[[Options, Operands], Result]

@@ -8,7 +8,7 @@ transposed embedding is a contiguous slice, which XLA hands to cuBLAS in place.
 import jax
 import jax.numpy as jnp
 
-from jax_ops._core.symbolic import is_static
+from jax_ops._core.symbolic import is_static, resize
 from jax_ops._losses.arguments import LinearOperands, Options
 from jax_ops._losses.models import Model
 
@@ -56,4 +56,4 @@ def pieces(model: Model) -> list[Model]:
 
 
 def _pad(x: jax.Array) -> jax.Array:
-    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % TAIL_CLASSES)])
+    return resize(x, x.shape[-1] + -x.shape[-1] % TAIL_CLASSES, axis=-1)

@@ -244,8 +244,8 @@ def _forward(options: Options, operands: LinearOperands, wanted: Wanted) -> tupl
     # each chunk's logits exist. No product is then computed twice.
     is_scalar, logits = options.reduction != "none", None
     if not is_scalar and operands.factors.weights.shape[1] == 1:
-        padded_options, padded = _align(options, operands)
-        logits = _logits(padded_options, reference.take_chunk(padded, 0))
+        aligned_options, aligned = _align(options, operands)
+        logits = _logits(aligned_options, reference.take_chunk(aligned, 0))
     boost = _boost(operands, Seeds())
     early, kept = wanted if is_scalar else {}, logits if wanted else None
     terms, gradients = _run_fastest(options, operands, Seeds(boost), early, kept)
