@@ -85,9 +85,8 @@ def _hopper(request):
     is_needed = request.node.get_closest_marker("hopper")
     if is_needed and harness.HAS_GPU and not harness.IS_HOPPER:
         pytest.skip("needs Hopper")
-    is_asked = request.config.getoption("hopper") and not request.node.get_closest_marker(
-        "portable"
-    )
+    is_portable = request.node.get_closest_marker("portable")
+    is_asked = request.config.getoption("hopper") and not is_portable
     is_emulated = not harness.HAS_GPU and (is_needed or is_asked)
     with harness.emulated_hopper() if is_emulated else contextlib.nullcontext():
         yield

@@ -267,8 +267,9 @@ def test_the_persistent_compile_cache(operator, cache_hits):
         (lambda loss: loss + 3, "bfloat16", ["hard student_grad"]),
         (lambda loss: loss / 8, "bfloat16", ["hard peak mass", "student_grad"]),
         (lambda loss: loss, "float16", ["hard peak mass", "student_grad"]),
+        (lambda loss: loss / 8, "float16", ["hard peak mass", "student_grad"]),
     ],
-    ids=["unscaled", "scaled", "float16"],
+    ids=["unscaled", "scaled", "float16", "scaled float16"],
 )
 def test_a_loss_writes_its_gradient_once_and_early_if_it_can(after, dtype, results):
     def loss(x):
@@ -276,3 +277,4 @@ def test_a_loss_writes_its_gradient_once_and_early_if_it_can(after, dtype, resul
 
     program = jax.jit(jax.value_and_grad(loss)).lower(jnp.zeros((1, 4), dtype)).as_text()
     assert re.findall(r'results = "([\w ]*)"', program) == results
+    assert program.count("student_grad") == 1

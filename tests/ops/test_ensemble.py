@@ -305,7 +305,7 @@ def test_short_models_with_offsets_are_summed_with_no_plan_of_tiles(options, pla
     assert "sm80/any_order_sums" in planned
 
 
-def test_long_segments_among_a_million_short_ones(planned):
+def test_long_segments_among_half_a_million_short_ones(planned):
     """Only the regions that they meet get sums of chunks. These lie across the regions' edges."""
     size, region = 2**22 + 5, 2**18
     logits, offsets = random(0, size), RNG().integers(0, size - 1, 2**19 + 9)
