@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from jax_ops._attention.arguments import Operands, Separate
 from jax_ops._core import checks
+from jax_ops._core.sharding import shard_alike
 from jax_ops._core.split import Split
 
 
@@ -64,10 +65,11 @@ def with_key_ranges(operands: Operands, ranges: tuple[ArrayLike, ArrayLike] | No
     if not isinstance(ranges, tuple | list) or len(ranges) != 2:
         raise TypeError(f"key_ranges must be a pair (start, end), got {type(ranges).__name__}")
     *batch, _, queries, _ = _heads(operands).scores_shape
-    start, end = (
+    given = [
         checks.broadcast_to("key_ranges", checks.index_array("key_ranges", x), (*batch, queries))
         for x in ranges
-    )
+    ]
+    start, end = shard_alike(given, len(batch) + 1)
     return operands._replace(
         key_ranges=jnp.where(jnp.arange(2) == 0, start[..., None], end[..., None])
     )
@@ -105,9 +107,9 @@ def _with_padding(
     *batch, _, queries, keys = _heads(operands).scores_shape
 
     def ids(given: jax.Array | None, is_real: jax.Array | bool, count: int) -> jax.Array:
-        return jnp.where(
-            is_real, jnp.zeros((*batch, count), jnp.int32) if given is None else given, -1
-        )
+        given = jnp.zeros((*batch, count), jnp.int32) if given is None else given
+        given, is_real = shard_alike((given, is_real), given.ndim)
+        return jnp.where(is_real, given, -1)
 
     return operands._replace(
         query_ids=ids(operands.query_ids, query_is_real, queries),

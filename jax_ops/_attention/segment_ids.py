@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._core import checks
-from jax_ops._core.sharding import leading_spec, leave_to_compiler
+from jax_ops._core.sharding import leading_spec, leave_to_compiler, shard_alike
 from jax_ops._core.split import Split
 
 _NAME = "segment_ids"
@@ -80,4 +80,5 @@ def _unmatched_as_padding(split: Split, ids: jax.Array, others: jax.Array) -> ja
     """An id beyond all of the other side's is padding too, as in `(ones, key_is_real)`."""
     least = others.min(-1, keepdims=True, where=others >= 0, initial=np.iinfo(np.int32).max)
     most = others.max(-1, keepdims=True, initial=-1)
+    ids, least, most = shard_alike((ids, least, most), ids.ndim)
     return jnp.where((-split.max(-least) <= ids) & (ids <= split.max(most)), ids, -1)

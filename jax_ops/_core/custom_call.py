@@ -50,7 +50,9 @@ def lower(
         sharding = aval.sharding.update(spec=jax.P(*spec[: last + 1], None, *spec[last + 1 :]))
         return aval.update((*shape[:last], *pair, *shape[last + 1 :]), sharding=sharding)
 
-    inner = ctx.replace(avals_in=list(map(folded, given)), avals_out=list(map(folded, wanted)))
+    # An operand may lie along other mesh axes than the results, which the pair need not suit.
+    unsharded = [folded(ShapedArray(x.shape, x.dtype)) for x in given]
+    inner = ctx.replace(avals_in=unsharded, avals_out=list(map(folded, wanted)))
     results = _lower(call, plan, inner, list(map(_reshape, operands, inner.avals_in)), division)
     return list(map(_reshape, results, wanted))
 

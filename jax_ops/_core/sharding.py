@@ -87,6 +87,26 @@ def first_claims(*choices: Sequence[str | tuple[str, ...] | None]) -> PartitionS
     return PartitionSpec(*spec)
 
 
+def shard_alike(operands: Operands, rank: int) -> Operands:
+    """Lets JAX combine arrays that share, or broadcast over, their first `rank` axes.
+
+    The first array that is sharded has its way. Only the first of all keeps other axes divided.
+    """
+    arrays, tree = jax.tree.flatten(operands)
+    leader = next((x for x in arrays[:1] if any(leading_spec(x, x.ndim))), None)
+    specs = (leading_spec(x, rank) for x in (arrays if leader is None else [leader]))
+    shared = next((spec for spec in specs if any(spec)), [None] * rank)
+
+    def follow(x: jax.Array) -> jax.Array:
+        aval = jax.typeof(x)
+        if not any(aval.sharding.spec):
+            return x
+        spec = [None if size == 1 else y for size, y in zip(x.shape, shared, strict=False)]
+        return shard_as(x, aval.update(sharding=aval.sharding.update(spec=PartitionSpec(*spec))))
+
+    return jax.tree.unflatten(tree, [arrays[0], *map(follow, arrays[1:])])
+
+
 def broadcast_over_batch(
     x: jax.Array, batch: tuple[int, ...], core_rank: int, like: jax.Array
 ) -> jax.Array:

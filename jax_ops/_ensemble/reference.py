@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._core.checks import sum_type
-from jax_ops._core.sharding import leading_spec, leave_to_compiler
+from jax_ops._core.sharding import leading_spec, leave_to_compiler, shard_alike
 from jax_ops._core.sums import divide_or_zero, rescale, sigmoid
 from jax_ops._core.symbolic import is_static
 from jax_ops._ensemble.arguments import Operands, Options
@@ -19,7 +19,7 @@ _LAST_POSITION = 2**32 - 1
 @functools.partial(jax.jit, static_argnums=0)
 def compute(options: Options, operands: Operands) -> jax.Array:
     """The weighted sum, or the means if there are no weights."""
-    logits, lengths, offsets, weights = operands
+    logits, lengths, offsets, weights = shard_alike(operands, operands.logits.ndim - 1)
     means = _over_batch(_means, logits, lengths, *([] if offsets is None else [offsets]))
     if weights is None:
         return means

@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 from jax_ops._core.dispatch import Operator
 from jax_ops._core.implementation import Implementation
 from jax_ops._core.modes import standard_modes
+from jax_ops._core.sharding import shard_alike
 from jax_ops._core.split import AxisName
 from jax_ops._losses import gradient_rules, linear, linear_reference, models, reference, shares
 from jax_ops._losses.arguments import Arguments, LinearOperands, Operands, Reduction, parse_rows
@@ -19,7 +20,10 @@ _hidden_operator = Operator(linear.compute, linear_reference.compute)
 
 
 def _from_logits(name: str, parsed: Arguments, *logits: jax.Array) -> Any:
-    return _logits_operator(name, logits, parsed.options, Operands.of(logits, parsed.factors))
+    operands = Operands.of(logits, parsed.factors)
+    if not parsed.options.split:  # Divided classes are left to the compiler.
+        operands = shard_alike(operands, logits[0].ndim - 1)
+    return _logits_operator(name, logits, parsed.options, operands)
 
 
 def _from_hidden(name: str, parsed: Arguments, chunk_size: int | None, *both: models.Model) -> Any:

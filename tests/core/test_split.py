@@ -242,6 +242,50 @@ LOSSES = {
 }
 
 
+def _ensemble(logits, weights, lengths, axis_name=None, **rest):
+    return jax_ops.ensemble_reduce(logits, lengths, weights, normalize=True, **rest)
+
+
+def _hiding(q, start, end, query_ids, key_ids, lengths, **rest):
+    hidden = {"key_ranges": (start, end), "segment_ids": (query_ids, key_ids)}
+    return dot_product_attention(q, q, q, key_value_seq_lengths=lengths, **hidden, **rest)
+
+
+_GRID, _ACROSS, _OTHER = np.arange(16).reshape(4, 4), P("x", "data"), P(None, "data")
+_BY_ROW = (4, 4, 8), ROWS
+UNLIKE = {
+    "labels": (_every_option, [_BY_ROW, (_GRID % 8, _ACROSS), ((4, 4), _OTHER)]),
+    "teacher": (
+        functools.partial(_distil, beta=0.3),
+        [_BY_ROW, ((4, 4, 8), P("x", None, "data")), (_GRID % 8, _OTHER)],
+    ),
+    "list": (
+        _top_k,
+        [
+            ((4, 4, 8), P()),
+            (np.full((4, 4, 2), -2, np.float32), P("x", None, "data")),
+            (_GRID[..., None] % 5 + np.arange(2), _OTHER),
+            (_GRID % 8, ROWS),
+        ],
+    ),
+    "ensemble": (_ensemble, [((4, 8), ROWS), ((4, 4), _ACROSS), (np.array([1, 3, 2, 2]), ROWS)]),
+    "attention": (
+        _hiding,
+        [
+            ((4, 4, 2, 4), ROWS),
+            *[(_GRID % 2, _ACROSS), (_GRID % 3 + 2, _OTHER)],
+            *[(_GRID // 3, _OTHER), (_GRID // 3, ROWS), (np.array([4, 3, 2, 4]), P("x"))],
+        ],
+    ),
+}
+
+
+@pytest.mark.parametrize("implementation", [SHARDED, "xla"])
+@pytest.mark.parametrize("name", UNLIKE)
+def test_other_operands_need_not_be_sharded_as_the_first_is(name, implementation):
+    Divided(*UNLIKE[name], None).check("explicit", implementation)
+
+
 @crossed({"name": LOSSES, "way": WAYS})
 def test_classes_cost_a_few_numbers_a_row(name, way):
     call, passes, sums = LOSSES[name]
