@@ -37,6 +37,14 @@ def beside_queries(
     return [_repeat(x, copies, query) for x in (key, value)]
 
 
+def grouped(x: jax.Array, axis: int, grouping: tuple[int, ...]) -> jax.Array:
+    """Splits a negative axis of query heads into key heads and their groups."""
+    aval = jax.typeof(x)
+    if grouping[0] % count_explicit_shards(x, axis):  # More finely divided than the queries.
+        x = jax.sharding.reshard(x, aval.sharding.update(spec=whole_along(x, [x.ndim + axis])))
+    return x.reshape(*x.shape[:axis], *grouping, *x.shape[x.ndim + axis + 1 :])
+
+
 def _guess_auto_shards(query: jax.Array, key: jax.Array, split: Split) -> int:
     """An Auto mesh does not show what it divides.
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jax_ops._attention import key_heads
 from jax_ops._attention.arguments import Operands, Separate
 from jax_ops._core import checks
 from jax_ops._core.sharding import shard_alike
@@ -98,7 +99,7 @@ def _without_spare_axis(x: jax.Array, rank: int) -> jax.Array:
 
 
 def _grouped(operands: Operands, x: jax.Array) -> jax.Array:
-    return x.reshape(*x.shape[:-3], *_heads(operands).query.shape[-3:-1], *x.shape[-2:])
+    return key_heads.grouped(x, -3, _heads(operands).query.shape[-3:-1])
 
 
 def _with_padding(

@@ -34,8 +34,43 @@ class _Division(NamedTuple):
 
 def lower(
     call: Call, plan: Plan, ctx: mlir.LoweringRuleContext, operands: Sequence[ir.Value]
-) -> list[ir.Value]:
+) -> Sequence[ir.Value]:
     """The workspace becomes further results, which nothing reads."""
+    given, wanted = (cast(list[ShapedArray], x) for x in (ctx.avals_in, ctx.avals_out))
+    mesh = wanted[0].sharding.mesh
+    if count_devices(ctx) == 1 or mesh.empty or mesh.auto_axes:
+        return _lower_folded(call, plan, ctx, operands)
+
+    # Only what the first result's type divides is made ready for that. But the partitioner would
+    # follow any operand or later use, and cut up a shared operand of size 1.
+    leading = tuple(wanted[0].sharding.spec)[: len(call.batch_shape(given))]
+
+    def following(aval: ShapedArray) -> ShapedArray:
+        if all(own in (None, x) for own, x in zip(aval.sharding.spec, leading, strict=False)):
+            return aval
+        spec = [None if size == 1 else x for size, x in zip(aval.shape, leading, strict=False)]
+        return aval.update(sharding=aval.sharding.update(spec=jax.P(*spec)))
+
+    inner = ctx.replace(avals_in=list(map(following, given)))
+    results = _lower_folded(call, plan, inner, _reshard(ctx, operands, given, inner.avals_in))
+    return _reshard(ctx, results, wanted, wanted)
+
+
+def _reshard(
+    ctx: mlir.LoweringRuleContext,
+    values: Sequence[ir.Value],
+    given: Sequence[Any],
+    wanted: Sequence[Any],
+) -> Sequence[ir.Value]:
+    mesh = cast(ShapedArray, ctx.avals_out[0]).sharding.mesh
+    shardings = [x.sharding.update(mesh=mesh) for x in wanted]
+    reshard = mlir.lower_fun(lambda *arrays: jax.sharding.reshard(list(arrays), shardings))
+    return reshard(ctx.replace(avals_in=given, avals_out=wanted), *values)
+
+
+def _lower_folded(
+    call: Call, plan: Plan, ctx: mlir.LoweringRuleContext, operands: Sequence[ir.Value]
+) -> list[ir.Value]:
     given, wanted = (cast(list[ShapedArray], x) for x in (ctx.avals_in, ctx.avals_out))
     batch, division = call.batch_shape(given), _find_division(call, wanted[0], count_devices(ctx))
     if not _suits_folding(call, given, division.last_shards):
@@ -50,9 +85,7 @@ def lower(
         sharding = aval.sharding.update(spec=jax.P(*spec[: last + 1], None, *spec[last + 1 :]))
         return aval.update((*shape[:last], *pair, *shape[last + 1 :]), sharding=sharding)
 
-    # An operand may lie along other mesh axes than the results, which the pair need not suit.
-    unsharded = [folded(ShapedArray(x.shape, x.dtype)) for x in given]
-    inner = ctx.replace(avals_in=unsharded, avals_out=list(map(folded, wanted)))
+    inner = ctx.replace(avals_in=list(map(folded, given)), avals_out=list(map(folded, wanted)))
     results = _lower(call, plan, inner, list(map(_reshape, operands, inner.avals_in)), division)
     return list(map(_reshape, results, wanted))
 
@@ -234,7 +267,8 @@ def _sharding_attributes(
     shapes = dict(zip(axes, (aval.shape for aval in avals), strict=True))
     axes = {
         name: [
-            "1" if a in undivided and n == 1 else a for a, n in zip(x, shapes[name], strict=True)
+            f"{a} shared" if a in undivided and n == 1 else a
+            for a, n in zip(x, shapes[name], strict=True)
         ]
         for name, x in axes.items()
     }

@@ -242,8 +242,14 @@ LOSSES = {
 }
 
 
-def _ensemble(logits, weights, lengths, axis_name=None, **rest):
-    return jax_ops.ensemble_reduce(logits, lengths, weights, normalize=True, **rest)
+def _ensemble(logits, weights, lengths, offsets=None, axis_name=None, **rest):
+    return jax_ops.ensemble_reduce(
+        logits, lengths, weights, offsets=offsets, normalize=True, **rest
+    )
+
+
+def _by_head(q, kv, bias, mask, sinks, **rest):
+    return dot_product_attention(q, kv, kv, bias, mask, sinks=sinks, **rest)
 
 
 def _hiding(q, start, end, query_ids, key_ids, lengths, **rest):
@@ -269,6 +275,23 @@ UNLIKE = {
         ],
     ),
     "ensemble": (_ensemble, [((4, 8), ROWS), ((4, 4), _ACROSS), (np.array([1, 3, 2, 2]), ROWS)]),
+    # No result's batch is divided, but the weights' is.
+    "offsets": (
+        _ensemble,
+        [((4, 8), P(None, "x")), ((4, 2), ROWS), (np.array([2, 3]), P()), (np.array([0, 4]), ROWS)],
+    ),
+    # Two batch axes that stay whole, and that a scalar shares.
+    "whole": (
+        functools.partial(_distil, beta=0.3),
+        [((2, 3, 8), P())] * 2 + [(IDS[..., 0] % 8, P())],
+    ),
+    "heads": (
+        _by_head,
+        [
+            *[((2, 3, 4, 4), ROWS), ((2, 3, 2, 4), ROWS), ((4, 3, 3), P("x"))],
+            *[(random(3, (4, 3, 3)) > -1, P("x")), ((4,), P("x"))],
+        ],
+    ),
     "attention": (
         _hiding,
         [
