@@ -196,7 +196,7 @@ def parse(
                 f"sinks must have one logit for each of the {math.prod(grouping)} query heads, "
                 f"got shape {sinks.shape}"
             )
-        sinks = key_heads.grouped(sinks.astype(dtype), -1, grouping)
+        sinks = key_heads.in_whole_groups(sinks, 0, grouping[0]).astype(dtype).reshape(grouping)
         operands = operands._replace(sinks=broadcast_over_batch(sinks, batch, 2, like=first))
     if segment_ids is not None:
         query_ids, key_ids = ids.parse(split, segment_ids, batch, queries, keys)

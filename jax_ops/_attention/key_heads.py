@@ -13,6 +13,7 @@ from jax_ops._core import checks
 from jax_ops._core.sharding import (
     count_explicit_shards,
     free_auto_axes,
+    gather_along,
     leading_spec,
     leave_to_compiler,
     mesh_axes,
@@ -37,12 +38,10 @@ def beside_queries(
     return [_repeat(x, copies, query) for x in (key, value)]
 
 
-def grouped(x: jax.Array, axis: int, grouping: tuple[int, ...]) -> jax.Array:
-    """Splits a negative axis of query heads into key heads and their groups."""
-    aval = jax.typeof(x)
-    if grouping[0] % count_explicit_shards(x, axis):  # More finely divided than the queries.
-        x = jax.sharding.reshard(x, aval.sharding.update(spec=whole_along(x, [x.ndim + axis])))
-    return x.reshape(*x.shape[:axis], *grouping, *x.shape[x.ndim + axis + 1 :])
+def in_whole_groups(x: jax.Array, axis: int, kv_heads: int) -> jax.Array:
+    """Gathers query heads that an Explicit mesh divides more finely than the key heads."""
+    shards = count_explicit_shards(x, axis)
+    return x if shards == 1 or kv_heads % shards == 0 else gather_along(x, [axis % x.ndim])
 
 
 def _guess_auto_shards(query: jax.Array, key: jax.Array, split: Split) -> int:

@@ -99,7 +99,9 @@ def _without_spare_axis(x: jax.Array, rank: int) -> jax.Array:
 
 
 def _grouped(operands: Operands, x: jax.Array) -> jax.Array:
-    return key_heads.grouped(x, -3, _heads(operands).query.shape[-3:-1])
+    kv_heads, group = _heads(operands).query.shape[-3:-1]
+    x = key_heads.in_whole_groups(x, -3, kv_heads)
+    return x.reshape(*x.shape[:-3], kv_heads, group, *x.shape[-2:])
 
 
 def _with_padding(

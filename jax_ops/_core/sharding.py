@@ -78,6 +78,18 @@ def whole_along(x: jax.Array, axes: Container[int]) -> PartitionSpec:
     return spec.update(partitions=[None if i in axes else s for i, s in enumerate(spec)])
 
 
+def gather_along(x: jax.Array, axes: Container[int]) -> jax.Array:
+    return _reshard(x, whole_along(x, axes))
+
+
+def _reshard(x: jax.Array, spec: PartitionSpec) -> jax.Array:
+    """An array that is on no mesh suits any sharding already."""
+    sharding = jax.typeof(x).sharding
+    if sharding.mesh.empty or tuple(sharding.spec) == tuple(spec):
+        return x
+    return jax.sharding.reshard(x, sharding.update(spec=spec))
+
+
 def first_claims(*choices: Sequence[str | tuple[str, ...] | None]) -> PartitionSpec:
     """Each axis takes the first of its choices whose mesh axes no earlier axis has."""
     spec: list[str | tuple[str, ...] | None] = []
@@ -99,10 +111,9 @@ def shard_alike(operands: Operands, rank: int) -> Operands:
 
     def follow(x: jax.Array) -> jax.Array:
         aval = jax.typeof(x)
-        if not any(aval.sharding.spec):
-            return x
-        spec = [None if size == 1 else y for size, y in zip(x.shape, shared, strict=False)]
-        return shard_as(x, aval.update(sharding=aval.sharding.update(spec=PartitionSpec(*spec))))
+        entries = [None if size == 1 else y for size, y in zip(aval.shape, shared, strict=False)]
+        entries += [None] * (aval.ndim - len(entries))
+        return _reshard(x, aval.sharding.spec.update(partitions=entries))
 
     return jax.tree.unflatten(tree, [arrays[0], *map(follow, arrays[1:])])
 

@@ -63,12 +63,13 @@ def finish(options: Options, total: jax.Array, weights: jax.Array) -> jax.Array:
     total = total - 1 if options.signed else total
     if not options.normalize:
         return total
-    return jnp.where((weights >= 0).all(-1), _at_most_one(total), total)
+    return _at_most_one(total, where=(weights >= 0).all(-1))
 
 
-def _at_most_one(probability: jax.Array) -> jax.Array:
+def _at_most_one(probability: jax.Array, where: jax.Array | bool = True) -> jax.Array:
     """Takes off what rounding added, and leaves the gradient as it is."""
-    return probability - jax.lax.stop_gradient(jnp.maximum(probability - 1, 0))
+    excess = jnp.where(where, jnp.maximum(probability - 1, 0), 0)
+    return probability - jax.lax.stop_gradient(excess)
 
 
 def _locate(

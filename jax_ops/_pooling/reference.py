@@ -11,7 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._core.checks import sum_type
-from jax_ops._core.sharding import count_explicit_shards, leave_to_compiler, whole_along
+from jax_ops._core.sharding import (
+    count_explicit_shards,
+    gather_along,
+    leave_to_compiler,
+    whole_along,
+)
 from jax_ops._core.symbolic import is_static, known_below
 from jax_ops._pooling.arguments import Options
 from jax_ops._pooling.geometry import Axis
@@ -27,7 +32,10 @@ def compute(options: Options, x: jax.Array, *, forward_only: bool = False) -> ja
     first, end = options.first_axis(x), x.ndim - options.channels_last
     if x.size == 0 or 0 in options.output_size:
         return jnp.zeros((*x.shape[:first], *options.output_size, *x.shape[end:]), x.dtype)
-    axes, sums = dict(enumerate(options.axes, first)), x.astype(sum_type(x))
+    axes = dict(enumerate(options.axes, first))
+    # The partitioner fails on the gradients of some windows that cross devices.
+    x = gather_along(x, [i for i, axis in axes.items() if axis.kernel > 1 and axis.output > 1])
+    sums = x.astype(sum_type(x))
     divisor = jnp.ones((), sums.dtype)
     for index, axis in axes.items():
         counts = divisors(options, axis)

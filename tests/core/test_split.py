@@ -275,6 +275,14 @@ UNLIKE = {
         ],
     ),
     "ensemble": (_ensemble, [((4, 8), ROWS), ((4, 4), _ACROSS), (np.array([1, 3, 2, 2]), ROWS)]),
+    "weights": (
+        _ensemble,
+        [((4, 8), ROWS), (abs(random(1, (4, 2))), P()), (np.array([3, 5]), P())],
+    ),
+    "pooled": (
+        functools.partial(avg_pool, kernel_size=(2, 2)),
+        [((2, 2, 4, 8), P("data", None, None, "x"))],
+    ),
     # No result's batch is divided, but the weights' is.
     "offsets": (
         _ensemble,

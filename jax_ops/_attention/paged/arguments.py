@@ -16,9 +16,9 @@ from jax_ops._attention.arguments import (
     count_group,
     parse_window,
 )
+from jax_ops._attention.key_heads import in_whole_groups
 from jax_ops._core import checks
 from jax_ops._core.buffers import Buffer
-from jax_ops._core.sharding import count_explicit_shards, whole_along
 from jax_ops._core.symbolic import is_static
 
 _PAGE_STEP = 16
@@ -65,7 +65,7 @@ def parse_heads(query: ArrayLike, key_pages: ArrayLike, value_pages: ArrayLike) 
         q = q.astype(jnp.result_type(q, k))
     *rows, heads, size = q.shape
     group = count_group(heads, k.shape[-2], "key_pages")
-    q = _in_whole_groups(q, 2, k.shape[-2])
+    q = in_whole_groups(q, 2, k.shape[-2])
     return Separate(q.reshape(*rows, k.shape[-2], group, size), k, v)
 
 
@@ -73,15 +73,7 @@ def parse_sinks(sinks: ArrayLike | None, heads: Separate) -> jax.Array | None:
     if sinks is None:
         return None
     x = checks.float_array("sinks", sinks)
-    return _in_whole_groups(x, 0, heads.key.shape[-2]) if x.ndim else x
-
-
-def _in_whole_groups(x: jax.Array, axis: int, kv_heads: int) -> jax.Array:
-    """Gathers query heads that an Explicit mesh divides more finely than the key heads."""
-    shards = count_explicit_shards(x, axis)
-    if shards == 1 or kv_heads % shards == 0:
-        return x
-    return jax.sharding.reshard(x, jax.typeof(x).sharding.update(spec=whole_along(x, [axis])))
+    return in_whole_groups(x, 0, heads.key.shape[-2]) if x.ndim else x
 
 
 def _pages(name: str, value: ArrayLike) -> jax.Array:
