@@ -15,7 +15,7 @@ from jax_ops._core import checks
 from jax_ops._core import precision as precisions
 from jax_ops._core.buffers import Buffer, stand_in
 from jax_ops._core.implementation import Implementation, resolve
-from jax_ops._core.sharding import broadcast_over_batch
+from jax_ops._core.sharding import broadcast_over_batch, gather_along
 from jax_ops._core.split import AxisName, Split
 from jax_ops._core.symbolic import is_static
 
@@ -114,6 +114,8 @@ def parse_heads(
     batch = checks.broadcast_shapes(query=q.shape[:-3], key=k.shape[:-3], value=v.shape[:-3])
     whole = next((x for x in (q, k, v) if x.shape[:-3] == batch), q)
     q, k, v = (checks.broadcast_widely(x, batch, 3, like=whole) for x in (q, k, v))
+    # The kernels need a head whole, and the partitioner gets some products of divided ones wrong.
+    q, k, v = (gather_along(x, [x.ndim - 1]) for x in (q, k, v))
     k, v = key_heads.beside_queries(q, k, v, Split.of(axis_name, q, -3))
     if k.shape[-2] != kv_heads:
         kv_heads, group = k.shape[-2], heads // k.shape[-2]

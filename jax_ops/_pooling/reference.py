@@ -34,7 +34,7 @@ def compute(options: Options, x: jax.Array, *, forward_only: bool = False) -> ja
         return jnp.zeros((*x.shape[:first], *options.output_size, *x.shape[end:]), x.dtype)
     axes = dict(enumerate(options.axes, first))
     # The partitioner fails on the gradients of some windows that cross devices.
-    x = gather_along(x, [i for i, axis in axes.items() if axis.kernel > 1 and axis.output > 1])
+    x = gather_along(x, [i for i, axis in axes.items() if 1 not in (axis.kernel, axis.output)])
     sums = x.astype(sum_type(x))
     divisor = jnp.ones((), sums.dtype)
     for index, axis in axes.items():
