@@ -28,18 +28,29 @@ __device__ void MultiplyPairs(Work<Pass>& work, const typename Work<Pass>::Tile&
                               Scores (&s)[Pass::Mma::kGroups], Scores (&grad)[Pass::Mma::kGroups],
                               Meanwhile meanwhile) {
   using Mma = typename Pass::Mma;
+  // Half a head sends one product to its twin while it makes the other.
+  constexpr bool kSendsEarly = kWithGrads && Mma::kHalves > 1;
   const ptx::SharedAddress for_grads = work.Await(tile, kStreamedForGrads);
-  const ptx::SharedAddress for_scores = work.Await(tile, kStreamedForScores);
+  if (!kSendsEarly) work.Await(tile, kStreamedForScores);
   ptx::BeginProducts();
   if (kWithGrads) Mma::StartWeightGrads(grad, work.Own(kOwnForGrads), for_grads);
-  Mma::StartScores(s, work.Own(kOwnForScores), for_scores);
+  if constexpr (kSendsEarly) {
+    ptx::CommitProducts();
+    ptx::WaitForProducts();
+    ptx::Pin(grad), work.SendHalf(grad);
+    work.Await(tile, kStreamedForScores);
+    ptx::BeginProducts();
+  }
+  Mma::StartScores(s, work.Own(kOwnForScores), work.Address(tile, kStreamedForScores));
   ptx::CommitProducts();
   meanwhile();
   work.DrawDropout(tile);
   ptx::WaitForProducts();
   ptx::Pin(s);
-  if constexpr (kWithGrads) {
-    ptx::Pin(grad), work.AddOtherHalf(s, grad), work.UndoDropout(grad);
+  if constexpr (kSendsEarly) {
+    work.template SendHalf<Mma::kGroups>(s), work.ReceiveHalf(grad, s);
+  } else if constexpr (kWithGrads) {
+    ptx::Pin(grad), work.UndoDropout(grad);
   } else {
     work.AddOtherHalf(s);
   }

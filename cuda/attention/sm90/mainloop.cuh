@@ -110,6 +110,15 @@ class Work {
 
   // Completes sums over the head's columns.
   __device__ void AddOtherHalf(auto&... scores) const {
+    SendHalf(scores...), ReceiveHalf(scores...);
+  }
+  // The same in steps. See Exchange.
+  template <int kSent = 0>
+  __device__ void SendHalf(auto&... scores) const {
+    if constexpr (Mma::kHalves > 1)
+      pipeline_.ExchangeOf(warp_).template Send<kSent>(exchanges_, scores...);
+  }
+  __device__ void ReceiveHalf(auto&... scores) const {
     if constexpr (Mma::kHalves > 1) pipeline_.ExchangeOf(warp_).AddTwins(exchanges_, scores...);
   }
 
