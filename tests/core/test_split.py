@@ -281,7 +281,7 @@ UNLIKE = {
     ),
     "pooled": (
         functools.partial(avg_pool, kernel_size=(2, 2)),
-        [((2, 2, 4, 8), P("data", None, None, "x"))],
+        [((2, 2, 4, 4), P("data", None, None, "x"))],
     ),
     # No result's batch is divided, but the weights' is.
     "offsets": (
