@@ -13,7 +13,7 @@ from jax.interpreters import mlir
 
 from jax_ops._core.call import Call, Slot
 from jax_ops._core.plan import Plan
-from jax_ops._core.sharding import count_shards, mesh_axes
+from jax_ops._core.sharding import count_shards, mesh_axes, spec_for
 from jax_ops._core.sums import sum_to
 from jax_ops._core.symbolic import is_static
 
@@ -48,8 +48,7 @@ def lower(
     def following(aval: ShapedArray) -> ShapedArray:
         if all(own in (None, x) for own, x in zip(aval.sharding.spec, leading, strict=False)):
             return aval
-        spec = [None if size == 1 else x for size, x in zip(aval.shape, leading, strict=False)]
-        return aval.update(sharding=aval.sharding.update(spec=jax.P(*spec)))
+        return aval.update(sharding=aval.sharding.update(spec=spec_for(aval.shape, leading)))
 
     inner = ctx.replace(avals_in=list(map(following, given)))
     results = _lower_folded(call, plan, inner, _reshard(ctx, operands, given, inner.avals_in))

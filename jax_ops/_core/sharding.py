@@ -1,7 +1,8 @@
 """Helpers for Explicit meshes and `shard_map`, where a sharding is part of an array's type."""
 
+import itertools
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import TypeVar
 
 import jax
@@ -73,6 +74,16 @@ def leading_spec(x: jax.Array, rank: int) -> PartitionSpec:
     return PartitionSpec(*tuple(jax.typeof(x).sharding.spec)[:rank])
 
 
+def spec_for(
+    shape: tuple[int, ...], leading: Iterable[str | tuple[str, ...] | None]
+) -> PartitionSpec:
+    """Divides the first axes as `leading` does, but for those of size 1, which broadcast."""
+    entries = itertools.chain(leading, itertools.repeat(None))
+    return PartitionSpec(
+        *(None if size == 1 else x for size, x in zip(shape, entries, strict=False))
+    )
+
+
 def whole_along(x: jax.Array, axes: Container[int]) -> PartitionSpec:
     spec = leading_spec(x, x.ndim)
     return spec.update(partitions=[None if i in axes else s for i, s in enumerate(spec)])
@@ -105,17 +116,15 @@ def shard_alike(operands: Operands, rank: int) -> Operands:
     The first array that is sharded has its way. Only the first of all keeps other axes divided.
     """
     arrays, tree = jax.tree.flatten(operands)
-    leader = next((x for x in arrays[:1] if any(leading_spec(x, x.ndim))), None)
-    specs = (leading_spec(x, rank) for x in (arrays if leader is None else [leader]))
-    shared = next((spec for spec in specs if any(spec)), [None] * rank)
+    first, *others = arrays
+    leaders = [first] if any(leading_spec(first, first.ndim)) else others
+    shared = next(filter(any, (leading_spec(x, rank) for x in leaders)), PartitionSpec())
 
     def follow(x: jax.Array) -> jax.Array:
         aval = jax.typeof(x)
-        entries = [None if size == 1 else y for size, y in zip(aval.shape, shared, strict=False)]
-        entries += [None] * (aval.ndim - len(entries))
-        return _reshard(x, aval.sharding.spec.update(partitions=entries))
+        return _reshard(x, aval.sharding.spec.update(partitions=spec_for(aval.shape, shared)))
 
-    return jax.tree.unflatten(tree, [arrays[0], *map(follow, arrays[1:])])
+    return jax.tree.unflatten(tree, [first, *map(follow, others)])
 
 
 def broadcast_over_batch(

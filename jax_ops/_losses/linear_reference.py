@@ -17,6 +17,7 @@ from jax_ops._core.sharding import (
     leave_to_compiler,
     mesh_axes,
     mesh_of,
+    spec_for,
     vary_together,
 )
 from jax_ops._core.split import Split, on_shares
@@ -168,8 +169,7 @@ def in_chunks(
 
 def _specs(split: Split, row_spec: PartitionSpec, operands: LinearOperands) -> LinearOperands:
     def spec(x: jax.Array) -> PartitionSpec:
-        pairs = zip(row_spec, x.shape, strict=False)  # Rows may share a weight, or a scalar.
-        return PartitionSpec(*(None if size == 1 else entry for entry, size in pairs))
+        return spec_for(x.shape, row_spec)  # Rows may share a weight, or a scalar.
 
     models = [
         Model._make((spec(x.hidden), *jax.tree.map(lambda y: split.spec(y, -1), x[1:])))
