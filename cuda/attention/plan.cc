@@ -27,8 +27,7 @@ bool FitsTiles(const AttentionArgs& args) {
   // A tile of rows must hold a whole token, and tiles are counted in 32 bits.
   const int64_t tiles =
       int64_t{args.batch} * args.kv_heads * CeilDiv(std::max(args.rows(), args.keys), 32);
-  const int tile_rows = args.head_size() > kMaxUsualHeadSize ? 32 : 64;
-  return SizeOf(args.type) == 2 && args.group <= tile_rows && tiles < (1 << 30) && args.IsAligned();
+  return SizeOf(args.type) == 2 && args.group <= 64 && tiles < (1 << 30) && args.IsAligned();
 }
 
 bool IsWide(const AttentionArgs& args) {

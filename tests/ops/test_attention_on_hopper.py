@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from attention_oracle import check
 from harness import assert_same_bits, kernel_results, random, with_gradients
+from test_attention_ranges import test_huge_scores as check_huge_scores
 from test_dot_product_attention import check as check_every_option
 from test_dot_product_attention import coin
 
@@ -51,6 +52,30 @@ def test_windows(kernels, case, planned):
 def test_whole_short_sequences(tokens, heads, size, window, planned):
     check(tokens, batch=5, heads=heads, size=size, window=window)
     assert planned >= {"sm90/forward", "sm90/backward_narrow"}
+
+
+HOLES = coin(7, (3, 70, 140)) & (np.arange(140) // 64 != 1)
+HALVED = {
+    "holes": {"mask": HOLES, "logits_soft_cap": 3.0},
+    "documents": {"segment_ids": (np.arange(70)[None] // 25, np.arange(140)[None] // 45 - 1)},
+    "refined": {"precision": "highest", "key_ranges": (np.arange(70)[None], np.full((1, 70), 99))},
+}
+
+
+@pytest.mark.parametrize("name", HALVED)
+def test_two_blocks_that_each_take_half_of_a_tile(name, planned):
+    check_every_option(70, 140, batch=1, heads=(3, 1), size=264, **HALVED[name])
+    assert planned >= {"sm90/query_grad", "sm90/key_value_grad"}
+
+
+def test_rows_that_are_rebased_in_both_halves_of_a_tile(planned):
+    check_huge_scores("cuda", "grouped", "bfloat16", 264, None)
+    assert "sm90/key_value_grad" in planned
+
+
+def test_a_large_head_in_a_group_that_fills_a_tile(planned):
+    check(3, 70, heads=(40, 1), size=264, window=(None, 0), query_offset=50)
+    assert planned >= {"sm90/query_grad", "sm90/key_value_grad"}
 
 
 def test_two_sections_of_heads(planned):

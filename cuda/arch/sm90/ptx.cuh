@@ -69,10 +69,20 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(count) : "memory");
   }
 
-  // At the same barrier in block `rank` of the cluster.
+  // At the same barrier in block `rank` of the cluster. It can overtake this thread's loads from
+  // shared memory, so it only suits what the tensor cores have read.
   __device__ void ArriveInBlock(int rank) {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(InBlock(rank, address()))
                  : "memory");
+  }
+
+  // The same, after those loads. The other block must WaitForCluster.
+  __device__ void ReleaseToBlock(int rank) {
+    asm volatile(
+        "fence.release.sync_restrict::shared::cta.cluster;\n"
+        "mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [%0];" ::"r"(
+            InBlock(rank, address()))
+        : "memory");
   }
 
   __device__ void ArriveAndExpect(int bytes) {
@@ -99,8 +109,8 @@ class Barrier {
         : "memory");
   }
 
-  // The same, for a phase that another block's SendToBlock completes. Wait's own scope, the block,
-  // would not make those bytes visible.
+  // The same, for a phase that another block completes. Wait's own scope, the block, would not
+  // order this thread after that one.
   __device__ void WaitForCluster(int phase) {
     asm volatile(
         "{\n.reg .pred done;\nagain:\n"

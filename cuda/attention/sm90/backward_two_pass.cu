@@ -3,14 +3,10 @@
 
 #include "attention/head_rows.cuh"
 #include "attention/kernels.h"
-#include "attention/sm90/mainloop.cuh"
+#include "attention/sm90/backward_products.cuh"
 
 namespace jax_ops::attention {
 namespace {
-
-// Scores come from the queries and keys, and their weights' gradients from the cotangent and the
-// values. The stream brings the latter first, because it is freed first.
-constexpr int kOwnForScores = 0, kOwnForGrads = 1, kStreamedForGrads = 0, kStreamedForScores = 1;
 
 template <typename WarpgroupMma, Form kForm_, Side kOwn_, int kConsumers_>
 struct BackwardPass {
@@ -21,40 +17,6 @@ struct BackwardPass {
   static constexpr int kConsumers = kConsumers_;
   static constexpr int kBuffers = Mma::kPanels == 1 ? 6 : Mma::kPanels == 2 ? 3 : 2;
 };
-
-// Calls `meanwhile()` while the tensor cores work.
-template <bool kWithGrads, typename Pass, typename Meanwhile>
-__device__ void MultiplyPairs(Work<Pass>& work, const typename Work<Pass>::Tile& tile,
-                              Scores (&s)[Pass::Mma::kGroups], Scores (&grad)[Pass::Mma::kGroups],
-                              Meanwhile meanwhile) {
-  using Mma = typename Pass::Mma;
-  // Half a head sends one product to its twin while it makes the other.
-  constexpr bool kSendsEarly = kWithGrads && Mma::kHalves > 1;
-  const ptx::SharedAddress for_grads = work.Await(tile, kStreamedForGrads);
-  if (!kSendsEarly) work.Await(tile, kStreamedForScores);
-  ptx::BeginProducts();
-  if (kWithGrads) Mma::StartWeightGrads(grad, work.Own(kOwnForGrads), for_grads);
-  if constexpr (kSendsEarly) {
-    ptx::CommitProducts();
-    ptx::WaitForProducts();
-    ptx::Pin(grad), work.SendHalf(grad);
-    work.Await(tile, kStreamedForScores);
-    ptx::BeginProducts();
-  }
-  Mma::StartScores(s, work.Own(kOwnForScores), work.Address(tile, kStreamedForScores));
-  ptx::CommitProducts();
-  meanwhile();
-  work.DrawDropout(tile);
-  ptx::WaitForProducts();
-  ptx::Pin(s);
-  if constexpr (kSendsEarly) {
-    work.template SendHalf<Mma::kGroups>(s), work.ReceiveHalf(grad, s);
-  } else if constexpr (kWithGrads) {
-    ptx::Pin(grad), work.UndoDropout(grad);
-  } else {
-    work.AddOtherHalf(s);
-  }
-}
 
 template <typename Mma, Form kForm, int kConsumers>
 struct QueryGradPass : BackwardPass<Mma, kForm, Side::kQueries, kConsumers> {
@@ -100,7 +62,7 @@ struct QueryGradPass : BackwardPass<Mma, kForm, Side::kQueries, kConsumers> {
           if (is_all) work.Skip(tile);
           continue;
         }
-        Scores s[Mma::kGroups], grad[Mma::kGroups];
+        typename Work<QueryGradPass>::Share s, grad;
         MultiplyPairs<true>(work, tile, s, grad, [] {});
         AddToDelta<kForm == Form::kGeneral>(
             p, work.params.logits, rows, s, grad, [&] { work.AddBias(tile, s); },
@@ -109,10 +71,11 @@ struct QueryGradPass : BackwardPass<Mma, kForm, Side::kQueries, kConsumers> {
       }
     } else {
       AddOutDots(work, delta);
-      Scores dots[1] = {{{delta[0], delta[1]}}};
-      work.AddOtherHalf(dots);
-      delta[0] = dots[0][0][0], delta[1] = dots[0][0][1];
     }
+    // With half a head, the twin has the other columns of out, or the other share of each tile.
+    Scores dots[1] = {{{delta[0], delta[1]}}};
+    work.AddOtherHalf(dots);
+    delta[0] = dots[0][0][0], delta[1] = dots[0][0][1];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       delta[half] = LaneSum(delta[half], 4) -
@@ -148,24 +111,26 @@ struct QueryGradPass : BackwardPass<Mma, kForm, Side::kQueries, kConsumers> {
         work.Skip(tile);
         continue;
       }
-      Scores s[Mma::kGroups], grad[Mma::kGroups];
+      typename Work<QueryGradPass>::Share s, grad;
       MultiplyPairs<true>(work, tile, s, grad, [] {});
       work.Free(tile, kStreamedForGrads);
       SoftmaxBackward<false, Side::kQueries, kForm == Form::kGeneral>(
           p, work.params.logits, rows, s, grad, [&] { work.Hide(tile, s); },
           [&](int, int, int i) { return shift[i / 2]; },
           [&](int, int, int i) { return delta[i / 2]; }, [&] { work.AddBias(tile, s); });
-      const auto add = [&] {
-        const typename Mma::Weights weights(grad);
+      // With this written out twice, ptxas takes the warps of half a head for divergent.
+#pragma unroll 1
+      for (bool is_last = !refines;; is_last = true) {
+        const typename Work<QueryGradPass>::ShareWeights weights(grad);
         query_grad.Pin();
         ptx::BeginProducts();
-        query_grad.StartAdd(weights, work.Address(tile, kStreamedForScores));
+        StartAdd(work, query_grad, weights, work.Address(tile, kStreamedForScores));
         ptx::CommitProducts();
         ptx::WaitForProducts();
         query_grad.Pin();
-      };
-      add();
-      if (refines) KeepRoundingError<typename Mma::T>(grad), add();
+        if (is_last) break;
+        KeepRoundingError<typename Mma::T>(grad);
+      }
       work.Free(tile, kStreamedForScores);
     }
     query_grad.Scale(p.Scale(work.job().sequence));
@@ -189,9 +154,9 @@ struct KeyValueGradPass : BackwardPass<Mma, kForm, Side::kKeys, kConsumers> {
         work.Skip(tile);
         continue;
       }
-      Scores s[Mma::kGroups], grad[Mma::kGroups];
+      typename Work<KeyValueGradPass>::Share s, grad;
       if (!kKeyGrad) memset(grad, 0, sizeof(grad));
-      ScoredRows rows{work.job().sequence, work.job().head, tile.first};
+      ScoredRows rows{work.job().sequence, work.job().head, tile.first + 16 * work.FirstOfShare()};
       MultiplyPairs<kKeyGrad>(work, tile, s, grad,
                               [&] { rows.any_large = work.HasLargeRows(tile); });
       if (!kValueGrad) work.Free(tile, kStreamedForGrads);
@@ -203,7 +168,7 @@ struct KeyValueGradPass : BackwardPass<Mma, kForm, Side::kKeys, kConsumers> {
           [&](int g, int j, int i) { return work.Statistic(tile, ScalarLayout::kDelta, g, j, i); },
           [&] { work.AddBias(tile, s); });
       work.Drop(s);
-      const typename Mma::Weights probabilities(kValueGrad ? s : grad),
+      const typename Work<KeyValueGradPass>::ShareWeights probabilities(kValueGrad ? s : grad),
           score_grads(kKeyGrad ? grad : s);
 
       const auto pin = [&] {
@@ -212,8 +177,9 @@ struct KeyValueGradPass : BackwardPass<Mma, kForm, Side::kKeys, kConsumers> {
       };
       pin();
       ptx::BeginProducts();
-      if (kValueGrad) value_grad.StartAdd(probabilities, work.Address(tile, kStreamedForGrads));
-      if (kKeyGrad) key_grad.StartAdd(score_grads, work.Address(tile, kStreamedForScores));
+      if (kValueGrad)
+        StartAdd(work, value_grad, probabilities, work.Address(tile, kStreamedForGrads));
+      if (kKeyGrad) StartAdd(work, key_grad, score_grads, work.Address(tile, kStreamedForScores));
       ptx::CommitProducts();
       ptx::WaitForProducts();
       pin();
@@ -228,16 +194,11 @@ struct KeyValueGradPass : BackwardPass<Mma, kForm, Side::kKeys, kConsumers> {
   }
 };
 
-// Half a head exchanges four groups at a time: of scores alone, or two of them with their
-// gradients.
-template <typename H, bool kWithGrads = true>
-using BackwardMma = WarpgroupMma<H, (H::kHalves > 1 && kWithGrads ? 2 : 4)>;
-
 }  // namespace
 
 cudaError_t LaunchHopperQueryGrad(const AttentionArgs& args, const Queue& queue) {
   return DispatchForm(args, [&]<typename H, Form kForm>() {
-    return LaunchPipeline<QueryGradPass<BackwardMma<H>, kForm, H::kPanels == 1 ? 3 : 2>>(
+    return LaunchPipeline<QueryGradPass<WarpgroupMma<H>, kForm, H::kPanels == 1 ? 3 : 2>>(
         "sm90/query_grad", args, {args.query, args.out_grad}, {args.value, args.key},
         {args.query_grad}, queue);
   });
@@ -248,7 +209,7 @@ cudaError_t LaunchHopperKeyValueGrad(const AttentionArgs& args, const Queue& que
     const auto launch = [&]<int kConsumers, bool kKeyGrad, bool kValueGrad>(
                             std::initializer_list<HeadArray> results) {
       return LaunchPipeline<
-          KeyValueGradPass<BackwardMma<H, kKeyGrad>, kForm, kConsumers, kKeyGrad, kValueGrad>>(
+          KeyValueGradPass<WarpgroupMma<H>, kForm, kConsumers, kKeyGrad, kValueGrad>>(
           "sm90/key_value_grad", args, {args.key, args.value}, {args.out_grad, args.query}, results,
           queue);
     };

@@ -1,5 +1,5 @@
 // A head over 256 is cut in halves between the two blocks of a cluster, which take the same tiles.
-// Each then has partial scores, and a warp adds those of its twin in the other block.
+// Each then has partial scores, and a warp completes them with its twin in the other block.
 #pragma once
 
 #include "arch/sm90/wgmma.cuh"
@@ -7,60 +7,88 @@
 
 namespace jax_ops::attention {
 
-// One warp's, in shared memory. The whole warp calls all but Init.
-struct alignas(16) Exchange {
-  Vector<float> inbox[8][kWarpSize];
+// One warp's, in shared memory.
+struct alignas(16) Inbox {
+  Vector<float> pieces[8][kWarpSize];
   ptx::Barrier filled, twin_emptied;
 
   __device__ void Init() { filled.Init(1), twin_emptied.Init(1); }
+};
 
-  // A turn sends arrays of Scores, four groups in all at most, and then adds the twin's to them.
-  // `turn` counts the turns, and kSent the groups that this one has sent already.
+// In each turn, both warps send the same kinds of arrays, and then receive the other's. The whole
+// warp calls each function.
+class Exchange {
+ public:
+  __device__ Exchange(Inbox& inbox, int& turn) : inbox_(inbox), turn_(turn) {}
+
+  // kSent is the bytes that a lane has sent in this turn already.
   template <int kSent = 0>
-  __device__ void Send(int turn, auto&... arrays) {
+  __device__ void Send(const auto& array) const {
     const int twin = ptx::ClusterRank() ^ 1;
-    if (kSent == 0) AwaitTwin(turn);
-    const auto send = [&](ptx::SharedAddress place, float (&piece)[4]) {
-      ptx::SendToBlock(place, piece, ptx::InBlock(twin, filled.address()));
-    };
-    ForEachPiece(ptx::InBlock(twin, PlaceOf(kSent)), send, arrays...);
-  }
-
-  // Both warps get the same bits.
-  __device__ void AddTwins(int& turn, auto&... arrays) {
-    constexpr int kBytes = kWarpSize * (sizeof(arrays) + ...);
-    static_assert(kBytes <= sizeof(inbox));
-    if (ptx::IsLeader()) filled.ArriveAndExpect(kBytes);
-    filled.WaitForCluster(turn++);
-    const auto add = [](ptx::SharedAddress place, float (&piece)[4]) {
-      const auto other = ptx::LoadShared<Vector<float>>(place);
+    if (kSent == 0) AwaitTwin();
+    const ptx::SharedAddress first = ptx::InBlock(twin, FirstPiece()) + kWarpSize * kSent;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) piece[i] += other[i];
-    };
-    ForEachPiece(PlaceOf(0), add, arrays...);
-    (ptx::Pin(arrays), ...);
-    __syncwarp();  // Every lane has read the inbox.
-    if (ptx::IsLeader()) twin_emptied.ArriveInBlock(ptx::ClusterRank() ^ 1);
+    for (int byte = 0; byte < sizeof(array); byte += 16) {
+      float piece[4];
+      memcpy(piece, reinterpret_cast<const char*>(&array) + byte, 16);
+      ptx::SendToBlock(first + kWarpSize * byte, piece,
+                       ptx::InBlock(twin, inbox_.filled.address()));
+    }
   }
 
-  // Also before the warp ends, since its block must outlive the twin's last arrival.
-  __device__ void AwaitTwin(int turn) {
-    if (turn > 0) twin_emptied.Wait(turn - 1);
+  // Ends the turn. Where both warps add the same arrays, they get the same bits.
+  __device__ void AddReceived(auto&... arrays) const {
+    ptx::SharedAddress place = Await<(sizeof(arrays) + ...)>();
+    const auto add = [&]<int kGroups>(Scores(&s)[kGroups]) {
+#pragma unroll
+      for (int i = 0; i < 2 * kGroups; ++i, place += 16 * kWarpSize) {
+        const auto piece = ptx::LoadShared<Vector<float>>(place);
+#pragma unroll
+        for (int e = 0; e < 4; ++e) s[i / 2][i % 2][e] += piece[e];
+      }
+      ptx::Pin(s);
+    };
+    (add(arrays), ...);
+    Release();
   }
+
+  // Also ends the turn.
+  template <int kCount>
+  __device__ void Receive(uint32_t (&fragments)[kCount][4]) const {
+    const ptx::SharedAddress first = Await<sizeof(fragments)>();
+#pragma unroll
+    for (int g = 0; g < kCount; ++g) {
+      const auto piece = ptx::LoadShared<Vector<uint32_t>>(first + g * 16 * kWarpSize);
+#pragma unroll
+      for (int e = 0; e < 4; ++e) fragments[g][e] = ptx::Opaque(piece.words[e]);
+    }
+    Release();
+  }
+
+  // Also before the warp ends, since its block must outlive the twin's last arrival. A new barrier
+  // counts phase -1 as ended. With a branch for that, ptxas would take the warp for divergent.
+  __device__ void AwaitTwin() const { inbox_.twin_emptied.WaitForCluster(turn_ - 1); }
 
  private:
-  __device__ ptx::SharedAddress PlaceOf(int group) const {
-    return ptx::ToShared(&inbox[2 * group][ptx::Opaque(LaneIndex())]);
+  __device__ ptx::SharedAddress FirstPiece() const {
+    return ptx::ToShared(&inbox_.pieces[0][ptx::Opaque(LaneIndex())]);
   }
 
-  __device__ static void ForEachPiece(ptx::SharedAddress place, auto visit, auto&... arrays) {
-    const auto of_array = [&](auto& array) {
-#pragma unroll
-      for (int i = 0; i < sizeof(array) / 16; ++i, place += 16 * kWarpSize)
-        visit(place, array[i / 2][i % 2]);
-    };
-    (of_array(arrays), ...);
+  template <int kLaneBytes>
+  __device__ ptx::SharedAddress Await() const {
+    static_assert(kWarpSize * kLaneBytes <= sizeof(Inbox::pieces));
+    if (ptx::IsLeader()) inbox_.filled.ArriveAndExpect(kWarpSize * kLaneBytes);
+    inbox_.filled.WaitForCluster(turn_++);
+    return FirstPiece();
   }
+
+  __device__ void Release() const {
+    __syncwarp();  // Every lane has read the inbox.
+    if (ptx::IsLeader()) inbox_.twin_emptied.ReleaseToBlock(ptx::ClusterRank() ^ 1);
+  }
+
+  Inbox& inbox_;
+  int& turn_;
 };
 
 }  // namespace jax_ops::attention

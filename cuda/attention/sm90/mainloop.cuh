@@ -19,6 +19,15 @@ class Work {
   using Mma = typename Pass::Mma;
   static constexpr Side kOwn = Pass::kOwn;
 
+  // The groups of a tile that this block takes through the softmax: all of them, but in the
+  // backward of half a head (backward_products.cuh).
+  static constexpr int kShare = Mma::kGroups / (Pass::kIsBackward ? Mma::kHalves : 1);
+  using Share = Scores[kShare];
+  using ShareWeights = typename Mma::template WeightsOf<kShare>;
+  __device__ static int FirstOfShare() {
+    return kShare < Mma::kGroups ? ptx::ClusterRank() * kShare : 0;
+  }
+
   // A streamed tile. Its two arrays are consecutive loads.
   struct Tile {
     int load, slot, first;
@@ -89,9 +98,10 @@ class Work {
     for (int array = 0; array < 2; ++array) Await(tile, array), Free(tile, array);
   }
 
-  // The statistic at `offset`, for the streamed row of score [g][j][i].
+  // The statistic at `offset`, for the streamed row of score [g][j][i] of the share.
   __device__ float Statistic(const Tile& tile, int offset, int g, int j, int i) const {
-    return ColumnScalar(pipeline_.StreamedScalars(tile.load) + offset + 64 * g, j, i);
+    return ColumnScalar(pipeline_.StreamedScalars(tile.load) + offset + 64 * (FirstOfShare() + g),
+                        j, i);
   }
 
   // Reading this again spares registers.
@@ -108,35 +118,25 @@ class Work {
   }
   __device__ ptx::SharedAddress BiasMemory() const { return pipeline_.BiasOf(ptx::Opaque(warp_)); }
 
+  __device__ Exchange Twin() const { return {pipeline_.InboxOf(warp_), exchanges_}; }
   // Completes sums over the head's columns.
-  __device__ void AddOtherHalf(auto&... scores) const {
-    SendHalf(scores...), ReceiveHalf(scores...);
-  }
-  // The same in steps. See Exchange.
-  template <int kSent = 0>
-  __device__ void SendHalf(auto&... scores) const {
-    if constexpr (Mma::kHalves > 1)
-      pipeline_.ExchangeOf(warp_).template Send<kSent>(exchanges_, scores...);
-  }
-  __device__ void ReceiveHalf(auto&... scores) const {
-    if constexpr (Mma::kHalves > 1) pipeline_.ExchangeOf(warp_).AddTwins(exchanges_, scores...);
+  __device__ void AddOtherHalf(auto& scores) const {
+    if constexpr (Mma::kHalves > 1) Twin().Send(scores), Twin().AddReceived(scores);
   }
 
   // See PairSteps.
-  __device__ bool Enter(const Tile& tile) { return pairs_.Enter(*this, IndicesOf(tile)); }
+  __device__ bool Enter(const Tile& tile) {
+    return pairs_.Enter(*this, IndicesOf(tile), FirstOfShare());
+  }
   __device__ void DrawDropout(const Tile& tile) {
     const char* const own = pipeline_.OwnScalars(buffer_) + params.own_scalars.seeds;
     pairs_.DrawDropout(p, own + 4 * LocalRow(0),
                        pipeline_.StreamedScalars(tile.load) + params.streamed_scalars.seeds,
                        job().drop_limit);
   }
-  __device__ void AddBias(const Tile& tile, Scores (&s)[Mma::kGroups]) {
-    pairs_.AddBias(*this, IndicesOf(tile), s);
-  }
-  __device__ void Drop(Scores (&weights)[Mma::kGroups]) const { pairs_.Drop(p, weights); }
-  __device__ void UndoDropout(Scores (&grad)[Mma::kGroups]) const {
-    pairs_.UndoDropout(p, grad, job().kept_scale);
-  }
+  __device__ void AddBias(const Tile& tile, Share& s) { pairs_.AddBias(*this, IndicesOf(tile), s); }
+  __device__ void Drop(Share& weights) const { pairs_.Drop(p, weights); }
+  __device__ void UndoDropout(Share& grad) const { pairs_.UndoDropout(p, grad, job().kept_scale); }
   __device__ float KeptScale() const {
     return Pass::kForm == Form::kGeneral ? job().kept_scale : 1;
   }
@@ -145,9 +145,10 @@ class Work {
     return AnyIsLarge<16 * Mma::kGroups>(pipeline_.StreamedScalars(tile.load) + ScalarLayout::kLse);
   }
 
-  __device__ void Hide(const Tile& tile, Scores (&s)[Mma::kGroups]) const {
+  __device__ void Hide(const Tile& tile, Share& s) const {
+    const int first = 16 * FirstOfShare();
     pairs_.HideHoles(s);
-    mask_.ApplyToTile(s, tile.first, ReadsIds(), [&] { return Ids(tile); });
+    mask_.ApplyToTile(s, tile.first + first, ReadsIds(), [&] { return Ids(tile) + first; });
   }
   // For the tile's groups from `first` on, in a pass that is told which windows need their ids.
   template <int kCount>
@@ -208,7 +209,7 @@ class Work {
   bool is_mixed_;
   Tile first_tile_;
   Mask<kOwn> mask_;
-  PairSteps<kOwn, Mma::kGroups, Pass::kForm> pairs_;
+  PairSteps<kOwn, kShare, Pass::kForm> pairs_;
 };
 
 // Pass::Run(work) takes a warpgroup through one own tile, and stages result i over own array i.
@@ -244,7 +245,7 @@ __global__ void __launch_bounds__((Pass::kConsumers + 1) * kWarpgroupSize, 1)
       pipeline.control().job_staged[buffer.index].Arrive();
       if (is_last) break;
     }
-    if (Pass::Mma::kHalves > 1) pipeline.ExchangeOf(warp).AwaitTwin(exchanges);
+    if (Pass::Mma::kHalves > 1) Exchange(pipeline.InboxOf(warp), exchanges).AwaitTwin();
   }
 }
 
@@ -269,8 +270,8 @@ size_t LayOut(PipelineParams& params, int slots) {
   params.streamed_scalars = take_scalars(Memory::template kHasStatistics<Memory::kStreamed>,
                                          16 * Pass::Mma::kGroups, params.scalar_mask + 1);
   params.biases = end, params.bias_bytes = StagedBias<Pass::kOwn>::CountBytes(params.problem.bias);
-  params.exchanges = end + 4 * Pass::kConsumers * params.bias_bytes;
-  return params.exchanges + (Pass::Mma::kHalves - 1) * 4 * Pass::kConsumers * sizeof(Exchange);
+  params.inboxes = end + 4 * Pass::kConsumers * params.bias_bytes;
+  return params.inboxes + (Pass::Mma::kHalves - 1) * 4 * Pass::kConsumers * sizeof(Inbox);
 }
 
 template <typename Pass>

@@ -23,7 +23,8 @@ class PairSteps {
   }
 
   // Comes first. False, in every warp with these own indices, if the mask hides all of the tile.
-  __device__ bool Enter(const auto& work, Range tile) {
+  // The other steps take kGroups of its groups, from `first_group` on.
+  __device__ bool Enter(const auto& work, Range tile, int first_group = 0) {
     holes_ = 0;
     const bool is_fetched = std::exchange(is_next_fetched_, false);
     if (kForm != Form::kUsual && has_holes_) {
@@ -32,7 +33,7 @@ class PairSteps {
       // A group at a time, for the registers' sake.
 #pragma unroll 1
       for (int g = 0; contents & kSomeHidden && g < kGroups; ++g)
-        holes_ |= Holes{PairsFrom(work, tile.begin + 16 * g).Holes()} << 8 * g;
+        holes_ |= Holes{PairsFrom(work, tile.begin + 16 * (first_group + g)).Holes()} << 8 * g;
     }
     if constexpr (kForm == Form::kGeneral) {
       if (HasBias(work.p) && !is_fetched) {

@@ -34,8 +34,8 @@ struct PipelineParams {
   bool stores[2];
   bool holds_window;  // The ring has room for all that an own tile meets.
   Divisor slots;
-  int bias_bytes;                        // For each computing warp.
-  int ring, control, biases, exchanges;  // Byte offsets. The buffers come first.
+  int bias_bytes;                      // For each computing warp.
+  int ring, control, biases, inboxes;  // Byte offsets. The buffers come first.
   ScalarLayout own_scalars, streamed_scalars;
   int scalar_mask;  // A streamed tile's number, masked by this, says where its scalars are.
   Pool pool;
@@ -101,8 +101,8 @@ class Pipeline {
   __device__ ptx::SharedAddress BiasOf(int warp) const {
     return ptx::ToShared(memory_) + params.biases + (warp - 4) * params.bias_bytes;
   }
-  __device__ Exchange& ExchangeOf(int warp) const {
-    return reinterpret_cast<Exchange*>(memory_ + params.exchanges)[warp - 4];
+  __device__ Inbox& InboxOf(int warp) const {
+    return reinterpret_cast<Inbox*>(memory_ + params.inboxes)[warp - 4];
   }
   __device__ char* OwnScalars(int buffer) const { return ScalarsAt(params.own_scalars, buffer); }
   __device__ char* StreamedScalars(int load) const {
@@ -140,7 +140,7 @@ class Pipeline {
     if (i < 2 * kMaxBuffers) c.job_ready[i].Init(JobArrivals());
     if (i < Pass::kBuffers) c.job_staged[i].Init(kWarpgroupSize), c.buffer_freed[i].Init(1);
     if (i == 0) c.loads_started = 0, c.streamed_landed.Init(1), c.mailbox.Init();
-    if (Mma::kHalves > 1 && i < 4 * Pass::kConsumers) ExchangeOf(4 + i).Init();
+    if (Mma::kHalves > 1 && i < 4 * Pass::kConsumers) InboxOf(4 + i).Init();
     if (i >= kWarpSize && i < kWarpSize + 2) ptx::PrefetchMap(params.streamed + i % 2);
     if (i >= 2 * kWarpSize && i < 2 * kWarpSize + Pass::kOwnArrays)
       ptx::PrefetchMap(params.own + i % 2);

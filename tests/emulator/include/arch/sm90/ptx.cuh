@@ -36,6 +36,7 @@ class Barrier {
     Count(count, 0);
   }
   void ArriveInBlock(int rank) { InCluster<Barrier>(InBlock(rank, address())).Arrive(); }
+  void ReleaseToBlock(int rank) { ArriveInBlock(rank); }
   void Expect(int bytes) { bytes_ += bytes; }
   void ArriveAndExpect(int bytes) { Expect(bytes), Arrive(); }
 
