@@ -47,11 +47,13 @@ __device__ void FinishRows(const Work<Pass>& work, const OnlineSoftmax& softmax,
 template <typename Mma, Form kForm, bool kPaged = false>
 struct ForwardPass : ForwardBase<Mma, kForm, kPaged> {
   // As many warpgroups as the registers allow, so that some multiply while others take the softmax.
-  static constexpr int kConsumers = Mma::kPanels == 1 ? 4 : Mma::kValueColumns <= 128 ? 3 : 2;
+  static constexpr int kConsumers = Mma::kPanels == 1 && Mma::kGroups == 4 ? 4
+                                    : Mma::kValueColumns <= 128            ? 3
+                                                                           : 2;
   // Two cannot keep the tensor cores busy that way alone, so each also takes a tile's softmax
   // while the last tile's values are multiplied.
   static constexpr bool kOverlaps = kConsumers == 2;
-  static constexpr int kBuffers = Mma::kPanels == 1                        ? 8
+  static constexpr int kBuffers = Mma::kPanels == 1                        ? 2 * kConsumers
                                   : Mma::kPanels == 4                      ? 2
                                   : Mma::kPanels == 2 && Mma::kGroups == 4 ? 5
                                                                            : 4;
@@ -233,10 +235,13 @@ cudaError_t LaunchHopperForward(const AttentionArgs& args, const Queue& queue) {
       if (KeyReach(args, Narrow::kHalfTile) <= Narrow::kMostStreamed)
         return launch.template operator()<Narrow>("sm90/forward_narrow");
     }
-    // Tiles of 128 keys run faster, but waste more at the window's edges.
-    if constexpr (H::kPanels == 2) {
+    // Tiles of 128 keys run faster, but waste more at the window's edges. With one panel they
+    // gain too little to risk that on packed documents, which may be short.
+    if constexpr (H::kPanels == 2 || (H::kPanels == 1 && kForm == Form::kUsual)) {
       using Wide = ForwardPass<WarpgroupMma<H, 8>, std::min(kForm, Form::kRanged)>;
-      if (std::min<int64_t>(args.left + args.right, args.keys) >= 1000 && !args.ChangesWeights())
+      const bool may_be_short = H::kPanels == 1 && args.query_ids && args.right == 0;
+      if (std::min<int64_t>(args.left + args.right, args.keys) >= 1000 && !args.ChangesWeights() &&
+          !may_be_short)
         return launch.template operator()<Wide>();
     }
     return launch.template operator()<ForwardPass<WarpgroupMma<H>, kForm>>();
