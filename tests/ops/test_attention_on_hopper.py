@@ -27,6 +27,7 @@ WHOLE = {"heads": (1, 1), "window": (None, None), "query_offset": 0}
         ("forward query_grad key_value_grad", {"size": 72, "heads": (1, 1), "window": (150, 0)}),
         ("forward query_grad key_value_grad", {"size": 56, "value_size": 96, "window": (150, 0)}),
         ("forward query_grad key_value_grad", {"size": 192, "value_size": 128, "heads": (2, 1)}),
+        ("forward backward_one_pass", {"keys": 1100, "logits_soft_cap": 3.0, **WHOLE}),
         ("forward backward_one_pass", {"keys": 1030, "size": 96, **WHOLE}),
         ("forward backward_one_pass", {"keys": 1030, "window": (None, 0), "query_offset": 700}),
     ],
@@ -118,6 +119,12 @@ def test_one_pass_past_the_first_words_of_the_list(planned):
     options = {"segment_ids": (query_ids, key_ids), "window": (None, None), "query_offset": 0}
     check(72, 4300, heads=(64, 1), size=8, **options)
     assert "sm80/visits" in planned
+
+
+def test_a_bias_and_dropout_with_no_ranges(planned):
+    options = {"bias": (2, 150, 150), "dropout_rate": 0.25, "local_window_size": (70, 5)}
+    check_every_option(150, heads=(2, 1), query_seq_lengths=np.array([150, 70]), **options)
+    assert planned >= {"sm90/key_value_grad", "sm90/bias_grad"}
 
 
 def test_a_mask_a_bias_and_dropout(planned):

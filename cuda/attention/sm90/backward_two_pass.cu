@@ -64,7 +64,7 @@ struct QueryGradPass : BackwardPass<Mma, kForm, Side::kQueries, kConsumers> {
         }
         typename Work<QueryGradPass>::Share s, grad;
         MultiplyPairs<true>(work, tile, s, grad, [] {});
-        AddToDelta<kForm == Form::kGeneral>(
+        AddToDelta<kChangesWeights<kForm>>(
             p, work.params.logits, rows, s, grad, [&] { work.AddBias(tile, s); },
             [&] { work.Hide(tile, s); }, shift, delta);
         if (is_all) work.Free(tile, kStreamedForGrads), work.Free(tile, kStreamedForScores);
@@ -114,7 +114,7 @@ struct QueryGradPass : BackwardPass<Mma, kForm, Side::kQueries, kConsumers> {
       typename Work<QueryGradPass>::Share s, grad;
       MultiplyPairs<true>(work, tile, s, grad, [] {});
       work.Free(tile, kStreamedForGrads);
-      SoftmaxBackward<false, Side::kQueries, kForm == Form::kGeneral>(
+      SoftmaxBackward<false, Side::kQueries, kChangesWeights<kForm>>(
           p, work.params.logits, rows, s, grad, [&] { work.Hide(tile, s); },
           [&](int, int, int i) { return shift[i / 2]; },
           [&](int, int, int i) { return delta[i / 2]; }, [&] { work.AddBias(tile, s); });
@@ -160,7 +160,7 @@ struct KeyValueGradPass : BackwardPass<Mma, kForm, Side::kKeys, kConsumers> {
       MultiplyPairs<kKeyGrad>(work, tile, s, grad,
                               [&] { rows.any_large = work.HasLargeRows(tile); });
       if (!kValueGrad) work.Free(tile, kStreamedForGrads);
-      SoftmaxBackward<false, Side::kKeys, kForm == Form::kGeneral>(
+      SoftmaxBackward<false, Side::kKeys, kChangesWeights<kForm>>(
           work.p, work.params.logits, rows, s, grad, [&] { work.Hide(tile, s); },
           [&](int g, int j, int i) {
             return BackwardShift(work.Statistic(tile, ScalarLayout::kLse, g, j, i));
@@ -187,7 +187,7 @@ struct KeyValueGradPass : BackwardPass<Mma, kForm, Side::kKeys, kConsumers> {
       work.Free(tile, kStreamedForScores);
     }
     key_grad.Scale(work.p.Scale(work.job().sequence));
-    if (kForm == Form::kGeneral) value_grad.Scale(work.KeptScale());
+    if (kChangesWeights<kForm>) value_grad.Scale(work.KeptScale());
     work.FinishReading();
     if (kKeyGrad) key_grad.Stage(work.Own(0));
     if (kValueGrad) value_grad.Stage(work.Own(kResults - 1));

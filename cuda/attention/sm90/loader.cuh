@@ -36,7 +36,7 @@ struct TileSource {
   __device__ bool IsUnused(const Problem& p, int row) const {
     const int index = first + min(row, rows - 1);
     const bool has_no_range =
-        kForm != Form::kUsual && p.key_ranges &&
+        kTakesRanges<kForm> && p.key_ranges &&
         Ranges<kSide>(sequence).MeetsNothing(p, p.Locate<kSide>(index).quotient);
     return band.IsUnused(p, sequence, index) | has_no_range;
   }

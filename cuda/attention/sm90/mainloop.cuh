@@ -137,9 +137,7 @@ class Work {
   __device__ void AddBias(const Tile& tile, Share& s) { pairs_.AddBias(*this, IndicesOf(tile), s); }
   __device__ void Drop(Share& weights) const { pairs_.Drop(p, weights); }
   __device__ void UndoDropout(Share& grad) const { pairs_.UndoDropout(p, grad, job().kept_scale); }
-  __device__ float KeptScale() const {
-    return Pass::kForm == Form::kGeneral ? job().kept_scale : 1;
-  }
+  __device__ float KeptScale() const { return kChangesWeights<Pass::kForm> ? job().kept_scale : 1; }
 
   __device__ bool HasLargeRows(const Tile& tile) const {
     return AnyIsLarge<16 * Mma::kGroups>(pipeline_.StreamedScalars(tile.load) + ScalarLayout::kLse);
@@ -181,10 +179,10 @@ class Work {
   __device__ void SyncWarpgroup() const { ptx::SyncThreads(warp_ / 4, kWarpgroupSize); }
 
   __device__ static auto WindowOf(const Job& job) {
-    if constexpr (Pass::kForm == Form::kUsual) {
-      return Band<kOwn>(job.lower, job.upper);
-    } else {
+    if constexpr (kTakesRanges<Pass::kForm>) {
       return Ranges<kOwn>(job.sequence);
+    } else {
+      return Band<kOwn>(job.lower, job.upper);
     }
   }
   __device__ Range IndicesOf(const Tile& tile) const { return {tile.first, After(tile).first}; }
@@ -240,7 +238,7 @@ __global__ void __launch_bounds__((Pass::kConsumers + 1) * kWarpgroupSize, 1)
         if (Pass::kIsBackward) work.ClearUnused();
         Pass::Run(work);
       }
-      if (Pass::kForm == Form::kGeneral) ptx::WaitForCopies();  // Of a skipped tile's bias.
+      if (kChangesWeights<Pass::kForm>) ptx::WaitForCopies();  // Of a skipped tile's bias.
       ptx::FenceAsyncProxy();
       pipeline.control().job_staged[buffer.index].Arrive();
       if (is_last) break;

@@ -18,7 +18,7 @@ template <Side kOwn, int kGroups, Form kForm>
 class PairSteps {
  public:
   __device__ PairSteps(const Problem& p, int sequence, Range own) {
-    if (kForm != Form::kUsual)
+    if (kTakesRanges<kForm>)
       has_holes_ = Uniform(Ranges<kOwn>(sequence).HasHoles(p, own.begin, own.end - own.begin));
   }
 
@@ -27,7 +27,7 @@ class PairSteps {
   __device__ bool Enter(const auto& work, Range tile, int first_group = 0) {
     holes_ = 0;
     const bool is_fetched = std::exchange(is_next_fetched_, false);
-    if (kForm != Form::kUsual && has_holes_) {
+    if (kTakesRanges<kForm> && has_holes_) {
       const uint32_t contents = ContentsOf(work, tile);
       if (!(contents & kSomeVisible)) return holes_ = ~holes_, false;
       // A group at a time, for the registers' sake.
@@ -35,7 +35,7 @@ class PairSteps {
       for (int g = 0; contents & kSomeHidden && g < kGroups; ++g)
         holes_ |= Holes{PairsFrom(work, tile.begin + 16 * (first_group + g)).Holes()} << 8 * g;
     }
-    if constexpr (kForm == Form::kGeneral) {
+    if constexpr (kChangesWeights<kForm>) {
       if (HasBias(work.p) && !is_fetched) {
         StagedBias<kOwn>(work.BiasMemory()).Aim(work.p, work.ReadPlace());
         FetchBias(work, tile);
@@ -61,7 +61,7 @@ class PairSteps {
 
   // To transformed scores.
   __device__ void AddBias(const auto& work, Range tile, Scores (&s)[kGroups]) {
-    if constexpr (kForm == Form::kGeneral) {
+    if constexpr (kChangesWeights<kForm>) {
       if (HasBias(work.p)) {
         StagedBias<kOwn>(work.BiasMemory()).AddTo(s, work.p.bias.type, work.params.logits);
         is_next_fetched_ = Uniform(tile.end < work.StreamEnd());
@@ -71,14 +71,14 @@ class PairSteps {
   }
 
   __device__ void HideHoles(Scores (&s)[kGroups]) const {
-    if (kForm == Form::kUsual || !has_holes_) return;
+    if (!kTakesRanges<kForm> || !has_holes_) return;
     ForEachSum<kGroups>([&](int g, int j, int i) {
       if (holes_ >> 8 * g & Pairs<kOwn, 1>::BitOf(0, j, i)) s[g][j][i] = -kInfinity<float>;
     });
   }
 
   __device__ void Drop(const Problem& p, Scores (&weights)[kGroups]) const {
-    if constexpr (kForm == Form::kGeneral) {
+    if constexpr (kChangesWeights<kForm>) {
       if (HasDropout(p)) Pairs<kOwn, 4>::Fill(weights, dropped_, 0);
     }
   }
@@ -93,10 +93,10 @@ class PairSteps {
   using Holes = std::conditional_t<(kGroups > 4), uint64_t, uint32_t>;
 
   __device__ static bool HasBias(const Problem& p) {
-    return kForm == Form::kGeneral && p.bias.whole.data;
+    return kChangesWeights<kForm> && p.bias.whole.data;
   }
   __device__ static bool HasDropout(const Problem& p) {
-    return kForm == Form::kGeneral && p.dropout_rate;
+    return kChangesWeights<kForm> && p.dropout_rate;
   }
 
   __device__ static void FetchBias(const auto& work, Range tile) {

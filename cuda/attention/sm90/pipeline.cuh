@@ -47,7 +47,7 @@ struct alignas(16) Job {
   int tiles;  // Streamed ones; negative when there are no more jobs.
   int lower, upper;
   int first_streamed, first_load;
-  uint32_t drop_limit;  // Only in the general form, as is the next.
+  uint32_t drop_limit;  // Only with kChangesWeights, as is the next.
   float kept_scale;
 };
 
@@ -115,7 +115,7 @@ class Pipeline {
     control().job_ready[job % (2 * kMaxBuffers)].Wait(job / (2 * kMaxBuffers));
   }
 
-  __device__ bool HasSeeds() const { return kForm == Form::kGeneral && p.dropout_rate; }
+  __device__ bool HasSeeds() const { return kChangesWeights<kForm> && p.dropout_rate; }
   __device__ bool IsMixed(int buffer) const {
     return kIsNarrow && p.query_ids && Uniform(control().is_mixed[buffer]);
   }
@@ -221,7 +221,7 @@ class Pipeline {
           posted.lower = run.band.lower, posted.upper = run.band.upper;
           posted.first_streamed = window.begin * params.schedule.streamed_rows.value();
           posted.first_load = first_load;
-          if (kForm == Form::kGeneral) posted.kept_scale = DropoutScale(p, run.sequence);
+          if (kChangesWeights<kForm>) posted.kept_scale = DropoutScale(p, run.sequence);
           if (HasSeeds()) posted.drop_limit = DropLimit(p, run.sequence);
         }
         ready.Arrive();
@@ -242,7 +242,7 @@ class Pipeline {
     OwnRuns run(p, params.schedule, control().mailbox);
     if (run.HasTeams() && !HasScalars<kOwn>()) return;
     const int rows = params.schedule.own_rows.value();
-    for (unsigned job = 0; run.template Lead<kForm != Form::kUsual>();) {
+    for (unsigned job = 0; run.template Lead<kTakesRanges<kForm>>();) {
       for (int i = 0; HasScalars<kOwn>() && i < run.tiles; ++i, ++job) {
         const int first = (run.first_tile + i) * rows;
         bool is_needed = true;

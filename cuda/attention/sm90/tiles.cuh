@@ -216,18 +216,28 @@ cudaError_t DispatchColumns(const AttentionArgs& args, Launcher launch) {
   });
 }
 
-// Each form of a pass takes the options of the one before, and more.
+// Which options a pass takes beyond the usual ones.
 enum class Form {
   kUsual,
-  kRanged,   // Key ranges and masks.
-  kGeneral,  // A bias and dropout, on up to two panels.
+  kRanged,    // Key ranges and masks.
+  kWeighted,  // A bias and dropout.
+  kGeneral,   // Both kinds, on up to two panels.
 };
+
+template <Form kForm>
+inline constexpr bool kTakesRanges = kForm == Form::kRanged || kForm == Form::kGeneral;
+template <Form kForm>
+inline constexpr bool kChangesWeights = kForm == Form::kWeighted || kForm == Form::kGeneral;
 
 // Calls `launch.template operator()<Heads, kForm>()`.
 template <typename Launcher>
 cudaError_t DispatchForm(const AttentionArgs& args, Launcher launch) {
   if (args.IsGeneral()) {
     return DispatchPanels(args, [&]<typename H>() {
+      // A single panel's products are too short to hide the jumps over unused code.
+      if constexpr (H::kPanels == 1) {
+        if (!args.key_ranges) return launch.template operator()<H, Form::kWeighted>();
+      }
       return launch.template operator()<H, (H::kPanels <= 2 ? Form::kGeneral : Form::kRanged)>();
     });
   }
