@@ -200,10 +200,11 @@ def test_heads_that_two_blocks_share(size, heads):
     check(3, 2100, *heads, size, kernel="Pipeline", window=(None, 0), logits_soft_cap=9.0)
 
 
-def test_two_blocks_that_share_a_head_repeat_under_load():
-    """Busy tensor cores delay a warp's reads of its inbox, which its twin must not refill early."""
-    q, cotangent = (random(seed, (4096, 8, 512), "bfloat16") for seed in (0, 1))
-    k, v = (random(seed, (4096, 2, 512), "bfloat16") for seed in (2, 3))
+@pytest.mark.parametrize("size", [256, 512])
+def test_large_heads_repeat_under_load(size):
+    """Busy tensor cores delay a warp's reads of its inbox, which must not be refilled early."""
+    q, cotangent = (random(seed, (4096, 8, size), "bfloat16") for seed in (0, 1))
+    k, v = (random(seed, (4096, 2, size), "bfloat16") for seed in (2, 3))
     attend = functools.partial(jax_ops.dot_product_attention, is_causal=True, implementation="cuda")
     step, arguments = jax.jit(with_gradients(attend)), jax.device_put(([q, k, v], cotangent))
     first = jax.device_get(step(*arguments))

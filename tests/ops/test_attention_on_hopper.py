@@ -56,21 +56,23 @@ def test_whole_short_sequences(tokens, heads, size, window, planned):
 
 
 HOLES = coin(7, (3, 70, 140)) & (np.arange(140) // 64 != 1)
-HALVED = {
+SHARED_TILES = {
     "holes": {"mask": HOLES, "logits_soft_cap": 3.0},
     "documents": {"segment_ids": (np.arange(70)[None] // 25, np.arange(140)[None] // 45 - 1)},
     "refined": {"precision": "highest", "key_ranges": (np.arange(70)[None], np.full((1, 70), 99))},
 }
 
 
-@pytest.mark.parametrize("name", HALVED)
-def test_two_blocks_that_each_take_half_of_a_tile(name, planned):
-    check_every_option(70, 140, batch=1, heads=(3, 1), size=264, **HALVED[name])
+@pytest.mark.parametrize("size", [136, 264], ids=["two-warpgroups", "two-blocks"])
+@pytest.mark.parametrize("name", SHARED_TILES)
+def test_large_heads_whose_tiles_are_shared(name, size, planned):
+    check_every_option(70, 140, batch=1, heads=(3, 1), size=size, **SHARED_TILES[name])
     assert planned >= {"sm90/query_grad", "sm90/key_value_grad"}
 
 
-def test_rows_that_are_rebased_in_both_halves_of_a_tile(planned):
-    check_huge_scores("cuda", "grouped", "bfloat16", 264, None)
+@pytest.mark.parametrize("size", [136, 264])
+def test_huge_scores_of_large_heads(size, planned):
+    check_huge_scores("cuda", "grouped", "bfloat16", size, None)
     assert "sm90/key_value_grad" in planned
 
 

@@ -8,6 +8,16 @@
 
 namespace jax_ops::attention {
 
+template <typename WarpgroupMma, Form kForm_, Side kOwn_, int kConsumers_>
+struct BackwardPass {
+  using Mma = WarpgroupMma;
+  static constexpr Form kForm = kForm_;
+  static constexpr Side kOwn = kOwn_;
+  static constexpr bool kIsBackward = true, kIsPaged = false;
+  static constexpr int kConsumers = kConsumers_, kRoles = 1;
+  static constexpr int kBuffers = Mma::kPanels == 1 ? 6 : Mma::kPanels == 2 ? 3 : 2;
+};
+
 // Scores come from the queries and keys, and their weights' gradients from the cotangent and the
 // values. The stream brings the latter first, because it is freed first.
 inline constexpr int kOwnForScores = 0, kOwnForGrads = 1;

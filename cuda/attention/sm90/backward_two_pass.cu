@@ -4,19 +4,10 @@
 #include "attention/head_rows.cuh"
 #include "attention/kernels.h"
 #include "attention/sm90/backward_products.cuh"
+#include "attention/sm90/key_value_pairs.cuh"
 
 namespace jax_ops::attention {
 namespace {
-
-template <typename WarpgroupMma, Form kForm_, Side kOwn_, int kConsumers_>
-struct BackwardPass {
-  using Mma = WarpgroupMma;
-  static constexpr Form kForm = kForm_;
-  static constexpr Side kOwn = kOwn_;
-  static constexpr bool kIsBackward = true, kIsPaged = false;
-  static constexpr int kConsumers = kConsumers_;
-  static constexpr int kBuffers = Mma::kPanels == 1 ? 6 : Mma::kPanels == 2 ? 3 : 2;
-};
 
 template <typename Mma, Form kForm, int kConsumers>
 struct QueryGradPass : BackwardPass<Mma, kForm, Side::kQueries, kConsumers> {
@@ -139,7 +130,7 @@ struct QueryGradPass : BackwardPass<Mma, kForm, Side::kQueries, kConsumers> {
   }
 };
 
-// Past head size 128 the registers hold only one of the two gradients.
+// Half a head's registers hold only one of the two gradients.
 template <typename Mma, Form kForm, int kConsumers, bool kKeyGrad, bool kValueGrad>
 struct KeyValueGradPass : BackwardPass<Mma, kForm, Side::kKeys, kConsumers> {
   static constexpr int kOwnArrays = 1 + kKeyGrad;
@@ -216,6 +207,10 @@ cudaError_t LaunchHopperKeyValueGrad(const AttentionArgs& args, const Queue& que
     if constexpr (H::kPanels <= 2) {
       return launch.template operator()<H::kPanels == 1 ? 3 : 2, true, true>(
           {args.key_grad, args.value_grad});
+    } else if constexpr (H::kHalves == 1) {
+      return LaunchPipeline<KeyValuePairPass<WarpgroupMma<H>, kForm>>(
+          "sm90/key_value_grad", args, {args.key, args.value}, {args.out_grad, args.query},
+          {args.value_grad, args.key_grad}, queue);
     } else {
       cudaError_t error = cudaSuccess;
       if (args.key_grad.data) error = launch.template operator()<2, true, false>({args.key_grad});

@@ -1,5 +1,4 @@
-// A head over 256 is cut in halves between the two blocks of a cluster, which take the same tiles.
-// Each then has partial scores, and a warp completes them with its twin in the other block.
+// Passes a tile's scores from warp to warp, through inboxes in shared memory.
 #pragma once
 
 #include "arch/sm90/wgmma.cuh"
@@ -7,14 +6,22 @@
 
 namespace jax_ops::attention {
 
-// One warp's, in shared memory.
 struct alignas(16) Inbox {
   Vector<float> pieces[8][kWarpSize];
-  ptx::Barrier filled, twin_emptied;
+  ptx::Barrier filled, emptied;
 
-  __device__ void Init() { filled.Init(1), twin_emptied.Init(1); }
+  __device__ void Init(int arrivals) { filled.Init(arrivals), emptied.Init(arrivals); }
+
+  // This lane's.
+  __device__ ptx::SharedAddress FirstPiece() const {
+    return ptx::ToShared(&pieces[0][ptx::Opaque(LaneIndex())]);
+  }
 };
 
+// A head over 256 is cut in halves between the two blocks of a cluster, which take the same tiles.
+// Each then has partial scores, and a warp completes them with its twin in the other block. An
+// inbox's `emptied` speaks of the twin's inbox.
+//
 // In each turn, both warps send the same kinds of arrays, and then receive the other's. The whole
 // warp calls each function.
 class Exchange {
@@ -26,7 +33,7 @@ class Exchange {
   __device__ void Send(const auto& array) const {
     const int twin = ptx::ClusterRank() ^ 1;
     if (kSent == 0) AwaitTwin();
-    const ptx::SharedAddress first = ptx::InBlock(twin, FirstPiece()) + kWarpSize * kSent;
+    const ptx::SharedAddress first = ptx::InBlock(twin, inbox_.FirstPiece()) + kWarpSize * kSent;
 #pragma unroll
     for (int byte = 0; byte < sizeof(array); byte += 16) {
       float piece[4];
@@ -67,28 +74,55 @@ class Exchange {
 
   // Also before the warp ends, since its block must outlive the twin's last arrival. A new barrier
   // counts phase -1 as ended. With a branch for that, ptxas would take the warp for divergent.
-  __device__ void AwaitTwin() const { inbox_.twin_emptied.WaitForCluster(turn_ - 1); }
+  __device__ void AwaitTwin() const { inbox_.emptied.WaitForCluster(turn_ - 1); }
 
  private:
-  __device__ ptx::SharedAddress FirstPiece() const {
-    return ptx::ToShared(&inbox_.pieces[0][ptx::Opaque(LaneIndex())]);
-  }
-
   template <int kLaneBytes>
   __device__ ptx::SharedAddress Await() const {
     static_assert(kWarpSize * kLaneBytes <= sizeof(Inbox::pieces));
     if (ptx::IsLeader()) inbox_.filled.ArriveAndExpect(kWarpSize * kLaneBytes);
     inbox_.filled.WaitForCluster(turn_++);
-    return FirstPiece();
+    return inbox_.FirstPiece();
   }
 
   __device__ void Release() const {
     __syncwarp();  // Every lane has read the inbox.
-    if (ptx::IsLeader()) inbox_.twin_emptied.ReleaseToBlock(ptx::ClusterRank() ^ 1);
+    if (ptx::IsLeader()) inbox_.emptied.ReleaseToBlock(ptx::ClusterRank() ^ 1);
   }
 
   Inbox& inbox_;
   int& turn_;
+};
+
+// From a warp to its partner in the same block. Turns alternate between two inboxes, so that the
+// first can run a tile ahead. The whole warp calls each function.
+class Handover {
+ public:
+  __device__ Handover(Inbox* two, int& turn) : inbox_(two[turn & 1]), lap_(turn++ >> 1) {}
+
+  __device__ void Put(const Scores (&s)[4]) const {
+    const ptx::SharedAddress first = inbox_.FirstPiece();
+    inbox_.emptied.Wait(lap_ - 1);
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      ptx::StoreShared(first + i * 16 * kWarpSize, Vector<float>::From(s[i / 2][i % 2]));
+    inbox_.filled.Arrive();
+  }
+
+  __device__ void Take(Scores (&s)[4]) const {
+    const ptx::SharedAddress first = inbox_.FirstPiece();
+    inbox_.filled.Wait(lap_);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const auto piece = ptx::LoadShared<Vector<float>>(first + i * 16 * kWarpSize);
+      memcpy(s[i / 2][i % 2], &piece, 16);
+    }
+    inbox_.emptied.Arrive();
+  }
+
+ private:
+  Inbox& inbox_;
+  int lap_;
 };
 
 }  // namespace jax_ops::attention

@@ -11,7 +11,7 @@ struct ForwardBase {
   using Mma = WarpgroupMma;
   static constexpr Form kForm = kForm_;
   static constexpr Side kOwn = Side::kQueries;
-  static constexpr int kOwnArrays = 1, kResults = 1;
+  static constexpr int kOwnArrays = 1, kResults = 1, kRoles = 1;
   static constexpr bool kIsBackward = false, kIsPaged = kPaged;
 };
 

@@ -118,7 +118,11 @@ class Work {
   }
   __device__ ptx::SharedAddress BiasMemory() const { return pipeline_.BiasOf(ptx::Opaque(warp_)); }
 
-  __device__ Exchange Twin() const { return {pipeline_.InboxOf(warp_), exchanges_}; }
+  __device__ Exchange Twin() const { return {pipeline_.Inboxes()[warp_ - 4], exchanges_}; }
+  // Starts a turn.
+  __device__ Handover Partner() const { return {pipeline_.Inboxes() + warp_ % 4 * 2, exchanges_}; }
+  __device__ int Role() const { return (warp_ / 4 - 1) % Pass::kRoles; }
+
   // Completes sums over the head's columns.
   __device__ void AddOtherHalf(auto& scores) const {
     if constexpr (Mma::kHalves > 1) Twin().Send(scores), Twin().AddReceived(scores);
@@ -162,9 +166,10 @@ class Work {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (!mask_.IsUnused(half)) continue;
-      const ptx::SharedAddress row = Own(0) + LocalRow(half) * 128 + LaneIndex() % 4 * 32;
+      const ptx::SharedAddress row = Own(Role()) + LocalRow(half) * 128 + LaneIndex() % 4 * 32;
 #pragma unroll 1
-      for (int byte = 0; byte < Pipeline<Pass>::kBufferBytes; byte += Mma::kOwnPanelBytes)
+      for (int byte = 0; byte < Pipeline<Pass>::kBufferBytes / Pass::kRoles;
+           byte += Mma::kOwnPanelBytes)
         ptx::StoreShared(row + byte, Vector<float>{}),
             ptx::StoreShared(row + byte + 16, Vector<float>{});
     }
@@ -212,21 +217,21 @@ class Work {
 
 // Pass::Run(work) takes a warpgroup through one own tile, and stages result i over own array i.
 template <typename Pass>
-__global__ void __launch_bounds__((Pass::kConsumers + 1) * kWarpgroupSize, 1)
+__global__ void __launch_bounds__((Pipeline<Pass>::kWarpgroups + 1) * kWarpgroupSize, 1)
     PipelineKernel(const __grid_constant__ PipelineParams params) {
-  constexpr int kConsumers = Pass::kConsumers;
+  constexpr int kConsumers = Pass::kConsumers, kWarpgroups = Pipeline<Pass>::kWarpgroups;
   const Pipeline<Pass> pipeline(params);
   pipeline.Init();
   const int warp = Uniform(WarpIndex());
   if (warp < 4) {
-    ptx::ShrinkRegisters<kConsumers == 2 ? 40 : 32>();
+    ptx::ShrinkRegisters<kWarpgroups == 2 ? 40 : 32>();
     if (warp == 0) return pipeline.LoadStream();
     if (warp == 1) return pipeline.LoadOwnTiles();
     if (warp == 2) return pipeline.StoreResults();
     pipeline.LeadAndLoadScalars();
   } else {
-    ptx::GrowRegisters<kConsumers == 2 ? 232 : kConsumers == 3 ? 160 : 112>();
-    RingPlace buffer{warp / 4 - 1};
+    ptx::GrowRegisters<kWarpgroups == 2 ? 232 : kWarpgroups == 3 ? 160 : 112>();
+    RingPlace buffer{(warp / 4 - 1) / Pass::kRoles};
     int exchanges = 0;
     for (int index = buffer.index;;
          index += kConsumers, buffer.Advance(Pass::kBuffers, kConsumers)) {
@@ -243,7 +248,7 @@ __global__ void __launch_bounds__((Pass::kConsumers + 1) * kWarpgroupSize, 1)
       pipeline.control().job_staged[buffer.index].Arrive();
       if (is_last) break;
     }
-    if (Pass::Mma::kHalves > 1) Exchange(pipeline.InboxOf(warp), exchanges).AwaitTwin();
+    if (Pass::Mma::kHalves > 1) Exchange(pipeline.Inboxes()[warp - 4], exchanges).AwaitTwin();
   }
 }
 
@@ -268,8 +273,8 @@ size_t LayOut(PipelineParams& params, int slots) {
   params.streamed_scalars = take_scalars(Memory::template kHasStatistics<Memory::kStreamed>,
                                          16 * Pass::Mma::kGroups, params.scalar_mask + 1);
   params.biases = end, params.bias_bytes = StagedBias<Pass::kOwn>::CountBytes(params.problem.bias);
-  params.inboxes = end + 4 * Pass::kConsumers * params.bias_bytes;
-  return params.inboxes + (Pass::Mma::kHalves - 1) * 4 * Pass::kConsumers * sizeof(Inbox);
+  params.inboxes = end + 4 * Memory::kWarpgroups * params.bias_bytes;
+  return params.inboxes + Memory::kInboxes * sizeof(Inbox);
 }
 
 template <typename Pass>
@@ -301,7 +306,7 @@ cudaError_t LaunchPipeline(const char* name, const AttentionArgs& args,
   if (error) return error;
   std::ranges::transform(results, params.stores,
                          [](const HeadArray& x) { return x.data != nullptr; });
-  const Grid grid{schedule.blocks * kHalves, (Pass::kConsumers + 1) * kWarpgroupSize,
+  const Grid grid{schedule.blocks * kHalves, (Pipeline<Pass>::kWarpgroups + 1) * kWarpgroupSize,
                   LayOut<Pass>(params, slots)};
   if (kHalves > 1)
     return LaunchInClusters(name, PipelineKernel<Pass>, grid, kHalves, queue, params);

@@ -1,9 +1,9 @@
 // The shared memory of a Hopper kernel, and the four warps that move data through it.
 //
-// Own tiles go to the computing warpgroups in turn, through a pool of buffers: one warp loads them,
-// one chooses them and loads their ids and statistics, and one stores the results that are staged
-// over them. The fourth streams the other side's two arrays through a ring, and frees a slot when
-// every own tile that meets it has done so.
+// Own tiles go to the consumers, the computing warpgroups, in turn through a pool of buffers: one
+// warp loads them, one chooses them and loads their ids and statistics, and one stores the results
+// that are staged over them. The fourth streams the other side's two arrays through a ring, and
+// frees a slot when every own tile that meets it has done so.
 #pragma once
 
 #include "attention/pairs.cuh"
@@ -64,8 +64,9 @@ struct PipelineControl {
   bool is_mixed[kBuffers];  // A job's window holds padding, or more than one document.
 };
 
-// A Pass has Mma, kForm, kOwn, kConsumers, kBuffers, kIsBackward, kIsPaged, kOwnArrays and
-// kResults. A narrow one also has kMostStreamed, the most keys that a tile meets, and is told which
+// A Pass has Mma, kForm, kOwn, kConsumers, kBuffers, kIsBackward, kIsPaged, kOwnArrays, kResults
+// and kRoles, the warpgroups that make up a consumer and so share each of its own tiles.
+// A narrow one also has kMostStreamed, the most keys that a tile meets, and is told which
 // jobs need their ids compared. With kIsPaged, the streamed arrays are a pool.
 template <typename Pass>
 class Pipeline {
@@ -80,6 +81,8 @@ class Pipeline {
   static constexpr bool kIsNarrow = requires { Pass::kMostStreamed; };
   static constexpr bool kIsPaged = Pass::kIsPaged;
   static constexpr Form kForm = Pass::kForm;
+  static constexpr int kWarpgroups = Pass::kConsumers * Pass::kRoles;  // Those that compute.
+  static constexpr int kInboxes = Mma::kHalves > 1 || Pass::kRoles > 1 ? 4 * kWarpgroups : 0;
   using OwnRuns = Runs<kOwn, kIsNarrow>;
   using Control = PipelineControl<Pass::kBuffers>;
   static_assert(Pass::kConsumers <= kMaxConsumers && Pass::kBuffers <= kMaxBuffers);
@@ -101,9 +104,7 @@ class Pipeline {
   __device__ ptx::SharedAddress BiasOf(int warp) const {
     return ptx::ToShared(memory_) + params.biases + (warp - 4) * params.bias_bytes;
   }
-  __device__ Inbox& InboxOf(int warp) const {
-    return reinterpret_cast<Inbox*>(memory_ + params.inboxes)[warp - 4];
-  }
+  __device__ Inbox* Inboxes() const { return reinterpret_cast<Inbox*>(memory_ + params.inboxes); }
   __device__ char* OwnScalars(int buffer) const { return ScalarsAt(params.own_scalars, buffer); }
   __device__ char* StreamedScalars(int load) const {
     return ScalarsAt(params.streamed_scalars, load >> 1 & params.scalar_mask);
@@ -138,9 +139,9 @@ class Pipeline {
                                                                                   : kWarpSize);
     if (i < kMaxSlots) c.slot_freed[i].Init(kFreeingArrivals);
     if (i < 2 * kMaxBuffers) c.job_ready[i].Init(JobArrivals());
-    if (i < Pass::kBuffers) c.job_staged[i].Init(kWarpgroupSize), c.buffer_freed[i].Init(1);
+    if (i < Pass::kBuffers) c.job_staged[i].Init(kConsumerSize), c.buffer_freed[i].Init(1);
     if (i == 0) c.loads_started = 0, c.streamed_landed.Init(1), c.mailbox.Init();
-    if (Mma::kHalves > 1 && i < 4 * Pass::kConsumers) InboxOf(4 + i).Init();
+    if (kInboxes && i < kInboxes) Inboxes()[i].Init(Mma::kHalves > 1 ? 1 : kWarpSize);
     if (i >= kWarpSize && i < kWarpSize + 2) ptx::PrefetchMap(params.streamed + i % 2);
     if (i >= 2 * kWarpSize && i < 2 * kWarpSize + Pass::kOwnArrays)
       ptx::PrefetchMap(params.own + i % 2);
@@ -176,7 +177,7 @@ class Pipeline {
           if (slot.lap > 0) control().slot_freed[slot.index].Wait(slot.lap - 1);
           __syncwarp();  // Every lane has seen that phase end before the next one can.
           if (ptx::IsLeader()) {
-            control().slot_freed[slot.index].Arrive(kFreeingArrivals - kWarpgroupSize * visitors);
+            control().slot_freed[slot.index].Arrive(kFreeingArrivals - kConsumerSize * visitors);
             atomicExch(&control().loads_started, load + 1);
           }
           loader.Load(InPool(source, array, piece), use, params.streamed[array], Slot(slot.index),
@@ -278,8 +279,9 @@ class Pipeline {
   }
 
  private:
+  static constexpr int kConsumerSize = Pass::kRoles * kWarpgroupSize;
   // One for each thread of each visitor, and the rest from the loading warp.
-  static constexpr int kFreeingArrivals = kWarpgroupSize * kMaxRunTiles + 1;
+  static constexpr int kFreeingArrivals = kConsumerSize * kMaxRunTiles + 1;
 
   __device__ auto InPool(const TileSource<kStreamed, kForm>& source, int array, int piece) const {
     if constexpr (kIsPaged) {
