@@ -1,4 +1,4 @@
-// The products that the two backward passes take on a streamed tile.
+// What the two backward passes share: their shape, and their products on a streamed tile.
 //
 // With half a head (exchange.cuh), each block completes half of the tile's scores, its share, and
 // the two then swap their rounded weights. Far fewer bytes travel than if both completed all.

@@ -66,8 +66,8 @@ struct PipelineControl {
 
 // A Pass has Mma, kForm, kOwn, kConsumers, kBuffers, kIsBackward, kIsPaged, kOwnArrays, kResults
 // and kRoles, the warpgroups that make up a consumer and so share each of its own tiles.
-// A narrow one also has kMostStreamed, the most keys that a tile meets, and is told which
-// jobs need their ids compared. With kIsPaged, the streamed arrays are a pool.
+// A narrow one also has kMostStreamed, the most keys that a tile meets, and is told which jobs need
+// their ids compared. With kIsPaged, the streamed arrays are a pool.
 template <typename Pass>
 class Pipeline {
  public:
