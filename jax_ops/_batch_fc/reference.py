@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec
 from jax_ops._batch_fc.arguments import ACTIVATIONS, Operands, Options
 from jax_ops._core.checks import sum_type
 from jax_ops._core.precision import for_xla
-from jax_ops._core.sharding import first_claims, leading_spec, leave_to_compiler
+from jax_ops._core.sharding import first_claims, leading_spec, leave_to_compiler, reshard
 from jax_ops._core.sums import product, sigmoid
 from jax_ops._core.symbolic import is_static
 
@@ -117,4 +117,9 @@ def compute(options: Options, operands: Operands) -> jax.Array:
     def layers(operands: Operands) -> jax.Array:
         return finish(options, multiply(options, operands.x, operands.weight), operands.bias)
 
-    return leave_to_compiler(layers, operands, result_spec(options, operands))
+    # The partitioner can get a weight's gradient wrong if it must also move it between slots.
+    spec, weight = result_spec(options, operands), operands.weight
+    slots, outputs = spec[options.slot_axis], spec[2]
+    *_, inputs = first_claims([slots], [outputs], [leading_spec(weight, 2)[1]])
+    weight = reshard(weight, PartitionSpec(slots, inputs, outputs))
+    return leave_to_compiler(layers, operands._replace(weight=weight), spec)

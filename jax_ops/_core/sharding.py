@@ -90,10 +90,10 @@ def whole_along(x: jax.Array, axes: Container[int]) -> PartitionSpec:
 
 
 def gather_along(x: jax.Array, axes: Container[int]) -> jax.Array:
-    return _reshard(x, whole_along(x, axes))
+    return reshard(x, whole_along(x, axes))
 
 
-def _reshard(x: jax.Array, spec: PartitionSpec) -> jax.Array:
+def reshard(x: jax.Array, spec: PartitionSpec) -> jax.Array:
     """An array that is on no mesh suits any sharding already."""
     sharding = jax.typeof(x).sharding
     if sharding.mesh.empty or tuple(sharding.spec) == tuple(spec):
@@ -122,7 +122,7 @@ def shard_alike(operands: Operands, rank: int) -> Operands:
 
     def follow(x: jax.Array) -> jax.Array:
         aval = jax.typeof(x)
-        return _reshard(x, aval.sharding.spec.update(partitions=spec_for(aval.shape, shared)))
+        return reshard(x, aval.sharding.spec.update(partitions=spec_for(aval.shape, shared)))
 
     return jax.tree.unflatten(tree, [first, *map(follow, others)])
 
