@@ -19,6 +19,14 @@ def _ensemble(logits, weights, lengths, offsets=None, axis_name=None, **rest):
     )
 
 
+def _layers(*operands, axis_name=None, **rest):
+    return jax_ops.batch_fc(*operands, **rest)
+
+
+def _paged(*operands, axis_name=None, **rest):
+    return jax_ops.paged_attention(*operands, **rest)
+
+
 def _by_head(q, kv, bias, mask, sinks, **rest):
     return dot_product_attention(q, kv, kv, bias, mask, sinks=sinks, **rest)
 
@@ -49,6 +57,20 @@ UNLIKE = {
     "weights": (
         _ensemble,
         [((4, 8), ROWS), (abs(random(1, (4, 2))), P()), (np.array([3, 5]), P())],
+    ),
+    # The weights' slots lie along the mesh axis of the instances, which their gradient sums over.
+    "slots": (
+        _layers,
+        [((8, 8, 8), P("data", "x")), ((8, 8, 8), P("x", None, "data")), ((8, 8), ROWS)],
+    ),
+    "inside-a-page": (
+        _paged,
+        [
+            (random(0, (4, 2, 4, 8)), P("x")),
+            (random(1, (4, 16, 2, 8)), P(None, ("data", "x"))),
+            (random(2, (4, 16, 2, 8)), _OTHER),
+            *[(_GRID[:, :2] % 3, ROWS), (np.array([2, 11, 20, 32]), P("x"))],
+        ],
     ),
     "pooled": (
         functools.partial(avg_pool, kernel_size=(2, 2)),

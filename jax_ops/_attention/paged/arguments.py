@@ -19,6 +19,7 @@ from jax_ops._attention.arguments import (
 from jax_ops._attention.key_heads import in_whole_groups
 from jax_ops._core import checks
 from jax_ops._core.buffers import Buffer
+from jax_ops._core.sharding import gather_along
 from jax_ops._core.symbolic import is_static
 
 _PAGE_STEP = 16
@@ -63,6 +64,8 @@ def parse_heads(query: ArrayLike, key_pages: ArrayLike, value_pages: ArrayLike) 
         )
     if k.dtype != jnp.float8_e4m3fn:
         q = q.astype(jnp.result_type(q, k))
+    # The kernels need a page's slots and a head whole, and the partitioner fails on divided ones.
+    q, k, v = gather_along(q, [3]), gather_along(k, [1, 3]), gather_along(v, [1, 3])
     *rows, heads, size = q.shape
     group = count_group(heads, k.shape[-2], "key_pages")
     q = in_whole_groups(q, 2, k.shape[-2])
