@@ -145,7 +145,7 @@ def broadcast_over_batch(
             for entry, other in zip(own, given[new:], strict=True)
         )
     )
-    x = x if kept == own else jax.sharding.reshard(x, NamedSharding(mesh, kept))
+    x = reshard(x, kept)
     spec = first_claims(*zip(given, [*[None] * new, *kept], strict=True))
     return jnp.broadcast_to(x, shape, out_sharding=NamedSharding(mesh, spec))
 
