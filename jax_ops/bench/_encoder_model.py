@@ -66,7 +66,9 @@ def encoder(
     def cudnn(lengths: jax.Array) -> Function:
         if jax.default_backend() != "gpu":
             return linen.dot_product_attention
-        return lambda *qkv: cudnn_directly(*qkv, rate=_DROPOUT, lengths=lengths)
+        return lambda *qkv: cudnn_directly(
+            *qkv, rate=_DROPOUT, query_seq_lengths=lengths, key_value_seq_lengths=lengths
+        )
 
     def plain(hidden: jax.Array, head: jax.Array, labels: jax.Array) -> jax.Array:
         return plain_cross_entropy(True, {}, hidden @ head, labels).mean()

@@ -161,8 +161,9 @@ def _fill(row: Row, case: Case, programs: Mapping[str, Program]) -> None:
             # Waits, so that a peer that runs out of memory fails here and not in the later checks.
             results = jax.block_until_ready(call(*arguments))
             if name not in case.random_peers:
+                # The first is checked against itself, so that its NaN cannot fail the others.
+                _check(results, *(expected or (name, results)))
                 expected = expected or (name, results)
-                _check(results, *expected)
             del results
             row.times[name] = _timing.microseconds(call, *arguments, flush=flush)
             if isinstance(call, jax.stages.Compiled):

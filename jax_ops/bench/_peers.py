@@ -38,17 +38,21 @@ def tokamax_from_keys(first_keys: jax.Array | None, *qkv: jax.Array) -> jax.Arra
 
 
 def cudnn_directly(
-    *qkv: jax.Array, rate: float, is_causal: bool = False, lengths: jax.Array | None = None
+    *qkv: jax.Array,
+    rate: float,
+    is_causal: bool = False,
+    query_seq_lengths: jax.Array | None = None,
+    key_value_seq_lengths: jax.Array | None = None,
 ) -> jax.Array:
     # jax.nn does not pass dropout on, nor values of another head size.
     from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
-    kinds = ["PADDING"] * (lengths is not None) + ["CAUSAL"] * is_causal
+    kinds = ["PADDING"] * (query_seq_lengths is not None) + ["CAUSAL"] * is_causal
     attend: Function = cudnn.dot_product_attention
     return attend(
         *qkv,
-        q_seqlen=lengths,
-        kv_seqlen=lengths,
+        q_seqlen=query_seq_lengths,
+        kv_seqlen=key_value_seq_lengths,
         scale=qkv[0].shape[-1] ** -0.5,
         mask_type=cudnn.MaskType["_".join(kinds) or "NO_MASK"],
         dropout_rate=rate,

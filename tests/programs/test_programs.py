@@ -142,6 +142,7 @@ def test_the_benchmarks_other_forms(no_timer, family, change):
         {"padded": True, "bias": True, "causal": False},
         {"dense_mask": True},
         {"dropout": 0.5},
+        {"dropout": 0.5, "padded": True, "causal": False},
         {"value_dim": 4},
         {"documents": 70, "tokens": 150},
     ],
@@ -151,6 +152,7 @@ def test_the_benchmarks_attention_layers(no_timer, options):
     shape = {"batch": 2, "tokens": 16, "heads": 2, "kv_heads": 1, "head_dim": 8, "dtype": "float32"}
     for row in _measure.measure(_workloads.Workload("attention/small", shape | options)):
         assert {"jax_ops", "XLA"} <= set(row.times), row.skipped
+        assert "unexpected keyword" not in row.skipped.get("cuDNN", "")
 
 
 @pytest.mark.hopper
@@ -283,6 +285,12 @@ def test_the_benchmark_goes_on_when_a_peer_fails_as_it_runs(no_timer, monkeypatc
     case = Case([jax.numpy.ones(3)], 0, abs, {"XLA": fails, "other": works}, (1, 1))
     [row] = measure_cases(monkeypatch, case)
     assert (list(row.skipped), list(row.times)) == (["XLA"], ["other", "jax_ops"])
+
+
+def test_the_benchmark_checks_nothing_against_a_peer_that_gives_nan(no_timer, monkeypatch):
+    peers = {"broken": lambda x: x * jax.numpy.nan, "other": abs}
+    [row] = measure_cases(monkeypatch, Case([jax.numpy.ones(3)], 0, abs, peers, (1, 1)))
+    assert (list(row.skipped), list(row.times)) == (["broken"], ["other", "jax_ops"])
 
 
 def test_the_benchmark_checks_nothing_against_a_random_peer(no_timer, monkeypatch):
