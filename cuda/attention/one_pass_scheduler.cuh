@@ -1,9 +1,9 @@
 // The keys of a block of the one-pass backward, and the order in which it visits their tiles of
 // rows.
 //
-// Blocks take turns at a tile's sums in the order of their keys, so the sum is the same every run.
-// A block draws its keys when it starts, in that order too. It therefore waits only for blocks that
-// are already running, and cannot deadlock.
+// Blocks take turns at a tile's sums in the order of their keys or its reverse, so the sum is the
+// same every run. A block draws its keys when it starts, in that order too. It therefore waits only
+// for blocks that are already running, and cannot deadlock.
 #pragma once
 
 #include "attention/visits.cuh"
@@ -15,6 +15,7 @@ namespace jax_ops::attention {
 struct Ticket {
   int sequence, head, index;
   int section_heads, in_section;
+  bool is_reversed;  // The section starts with its last keys.
 };
 
 struct KeyBlockPlan {
@@ -27,7 +28,7 @@ struct KeyBlockPlan {
   int period;         // The most tiles that a block's window meets.
   int section_heads;  // Blocks that run together take this many.
   int wave;           // So many blocks run together.
-  bool alternates, regroups;
+  bool alternates, reverses, regroups;
 
   KeyBlockPlan(const AttentionArgs& args, int multiprocessors, int least_section_heads)
       : tiles(args), table(args), wave(multiprocessors) {
@@ -37,16 +38,27 @@ struct KeyBlockPlan {
     // bytes again of rows, or each block fetches every tile from DRAM.
     const bool has_window = args.left + args.right < args.keys - 1;
     const int64_t head_bytes = int64_t{2} * tiles.count * sizeof(TileSums);
-    section_heads =
-        has_window ? 16 : std::clamp<int64_t>(kCachedBytes / head_bytes, least_section_heads, 64);
+    const int64_t cached_heads = kCachedBytes / head_bytes;
+    const int64_t all_heads = int64_t{args.batch} * args.kv_heads;
 
     // Under a causal mask, blocks that start together end one after another, and so the next ones
     // start. Going up from their diagonals instead, they move in step and end together.
     const int stagger = kSummedBlockKeys * args.group / tiles.rows;
-    alternates = stagger >= kTooManySteps && args.IsTriangle() && !args.visits;
+    const bool is_triangle = args.IsTriangle() && !args.visits;
+    alternates = is_triangle && stagger >= kTooManySteps;
+    // If the last keys go first too, each block stays behind the one before, and none queues. That
+    // leaves the longest blocks for the end, which the last section cannot afford.
+    reverses = is_triangle && !alternates && cached_heads >= least_section_heads;
+
+    // Equal sections: a small last one would keep few multiprocessors busy.
+    const int64_t wanted =
+        std::clamp<int64_t>(reverses ? 0 : cached_heads, least_section_heads, 64);
+    const int64_t sections = std::max<int64_t>((all_heads + wanted / 2) / wanted, 1);
+    section_heads = has_window ? 16 : CeilDiv(all_heads, sections);
+
     // Windows that start before the first row, as in a halo, end one after another too. All later
     // blocks are of one length and would stay so far apart, unless they wait to start together.
-    const int64_t heads = std::min<int64_t>(section_heads, int64_t{args.batch} * args.kv_heads);
+    const int64_t heads = std::min<int64_t>(section_heads, all_heads);
     const int64_t short_blocks = heads * CeilDiv(args.left + args.right, kSummedBlockKeys);
     regroups = has_window && !args.visits && stagger * short_blocks >= kTooManySteps * wave;
   }
@@ -59,7 +71,9 @@ struct KeyBlockPlan {
     const int first_head = ticket / table.key_blocks / section_heads * section_heads;
     const int heads = min(section_heads, p.batch * p.kv_heads - first_head);
     const int rest = ticket - first_head * table.key_blocks, member = first_head + rest % heads;
-    return {member / p.kv_heads, member % p.kv_heads, rest / heads, heads, rest};
+    const bool is_reversed = reverses && first_head + heads < p.batch * p.kv_heads;
+    const int index = is_reversed ? table.key_blocks - 1 - rest / heads : rest / heads;
+    return {member / p.kv_heads, member % p.kv_heads, index, heads, rest, is_reversed};
   }
 
   // One thread of each block calls this first, and Finish last.
@@ -101,7 +115,8 @@ class KeyBlock {
     // Tiles are visited downwards and in a circle, from one that neighbouring blocks start at too.
     // They then reach every tile at about the same time, and find it in L2.
     start_ = begin_ + min((plan.tiles.count - 1 - begin_) % plan.period, count_ - 1);
-    if (!is_listed && plan.alternates && ticket.in_section / plan.wave % 2)
+    is_reversed_ = !is_listed && ticket.is_reversed;
+    if (is_reversed_ || (!is_listed && plan.alternates && ticket.in_section / plan.wave % 2))
       start_ = begin_, direction_ = 1;
   }
 
@@ -114,7 +129,9 @@ class KeyBlock {
   __device__ Visit VisitInWindow(const Problem& p, const KeyBlockPlan& plan,
                                  const Band<Side::kQueries>& band, int distance) const {
     const int tile = Tile(distance);
-    return {tile, index - band.Of(p, tile * plan.tiles.rows).begin / kSummedBlockKeys};
+    const Range keys = band.Union(p, tile * plan.tiles.rows, plan.tiles.rows);
+    return {tile, is_reversed_ ? (keys.end - 1) / kSummedBlockKeys - index
+                               : index - keys.begin / kSummedBlockKeys};
   }
 
   // The first listed visit from `distance` on, which then passes it. A whole warp calls this.
@@ -131,6 +148,7 @@ class KeyBlock {
 
  private:
   int begin_, count_, start_, direction_ = -1;
+  bool is_reversed_;
 };
 
 }  // namespace jax_ops::attention

@@ -91,6 +91,11 @@ def test_one_pass_in_both_directions(planned):
     assert "sm90/backward_one_pass" in planned
 
 
+def test_one_pass_where_a_section_starts_with_its_last_keys(planned):
+    check(1540, heads=(12, 12), size=8, window=(None, 0))
+    assert "sm90/backward_one_pass" in planned
+
+
 def test_one_pass_after_a_halo(planned):
     check(200, 1223, heads=(4, 2), size=72, window=(1023, 0), query_offset=1023)
     assert "sm90/backward_one_pass" in planned
