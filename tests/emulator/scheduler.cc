@@ -62,6 +62,7 @@ struct Fiber {
 struct Block {
   std::vector<std::unique_ptr<Fiber>> fibers;  // Kept from launch to launch.
   unsigned index;
+  int passed[kBarriers + 1];  // Threads that have arrived at each barrier, and gone on.
   // Two sets, since a lane may post its next message while others still read the last.
   Message messages[2][1024];
   alignas(1024) char shared[kHopperSharedBytes];
@@ -153,9 +154,12 @@ bool OpenBarriers(std::span<Block> blocks, int first, int last) {
   };
   int arrived[kBarriers + 1] = {};
   bool any = false;
+  int* const passed = blocks.front().passed;
+  std::copy(passed + first, passed + last + 1, arrived + first);
   for_each_waiting([&](Fiber& fiber) { ++arrived[fiber.barrier]; });
   for_each_waiting([&](Fiber& fiber) {
-    if (arrived[fiber.barrier] == fiber.barrier_threads) fiber.state = State::kReady, any = true;
+    if (arrived[fiber.barrier] != fiber.barrier_threads) return;
+    fiber.state = State::kReady, passed[fiber.barrier] = 0, any = true;
   });
   return any;
 }
@@ -168,6 +172,7 @@ void RunCluster(int64_t first_block) {
   cluster->at_barriers.clear();
   for (Block& each : cluster->blocks) {
     each.index = first_block++;
+    std::ranges::fill(each.passed, 0);
     std::memset(each.shared, kPoison, cluster->shared_bytes);
     for (const auto& fiber : each.Threads()) {
       fiber->state = State::kReady, fiber->exchanges = 0;
@@ -250,6 +255,8 @@ void SyncThreads(int barrier, int threads) {
   running->barrier = barrier, running->barrier_threads = threads;
   Suspend(State::kAtBarrier);
 }
+
+void ArriveAt(int barrier, int) { ++block->passed[barrier]; }
 
 void SyncCluster() { SyncThreads(kClusterBarrier, cluster->blocks.size() * blockDim.x); }
 

@@ -43,6 +43,11 @@ __device__ inline void SyncThreads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
+// Counts towards the same barrier, and goes on.
+__device__ inline void ArriveAt(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
 // A warpgroup gives up registers, or takes those that others gave up.
 template <int kRegisters>
 __device__ inline void ShrinkRegisters() {

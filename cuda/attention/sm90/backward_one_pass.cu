@@ -198,6 +198,7 @@ class Block {
     typename Mma::KeySums key_grad;
     typename Mma::ValueSums value_grad;
     m_.own_filled.Wait(0);
+    if (group == 1) PassTurn(group);
     RingPlace stage;
     for (int step = 0; step < job_.steps; ++step, stage.Advance(kStages)) {
       const auto streamed = [&](int array) {
@@ -208,22 +209,16 @@ class Block {
       pairs.Enter(WarpKeys{p_, place}, {FirstRow(step), FirstRow(step) + TileRows()});
       ptx::BeginProducts();
       Mma::StartScores(s, own(kKey), streamed(kQuery));
+      ptx::CommitProducts();
       Mma::StartWeightGrads(grad, own(kValue), streamed(kOutGrad));
       ptx::CommitProducts();
       const float* const statistics = m_.statistics[stage.index];
       const ScoredRows rows{job_.sequence, job_.head, FirstRow(step),
                             AnyIsLarge<kRows>(statistics)};
-      ptx::WaitForProducts();
-      ptx::Pin(s), ptx::Pin(grad);
-
-      SoftmaxBackward<false, Side::kKeys>(
-          p_, params_.logits, rows, s, grad,
-          [&] {
-            pairs.HideHoles(s);
-            mask.ApplyToTile(s, rows.first, HasIds(), [&] { return m_.ids[stage.index]; });
-          },
-          [&](int g, int j, int i) { return ColumnScalar(statistics + 16 * g, j, i); },
-          [&](int g, int j, int i) { return ColumnScalar(statistics + kRows + 16 * g, j, i); });
+      Differentiate(group, rows, statistics, s, grad, [&] {
+        pairs.HideHoles(s);
+        mask.ApplyToTile(s, rows.first, HasIds(), [&] { return m_.ids[stage.index]; });
+      });
       const typename Mma::Weights probabilities(s), score_grads(grad);
       if (step >= 2) m_.scores_freed[step & 1].Wait(step / 2 - 1);
       score_grads.Stage(ptx::ToShared(m_.score_grads[step & 1][group]));
@@ -242,6 +237,7 @@ class Block {
       key_grad.Pin(), value_grad.Pin();
       m_.stage_freed[stage.index].Arrive();  // By every lane, for each has read the statistics.
     }
+    if (group == 0) AwaitTurn(group);  // No barrier may be left half full.
     Scores square[4];
     StartSquare(square, group, job_.steps - 1);
     ptx::WaitForProducts();
@@ -285,6 +281,42 @@ class Block {
       CopyId<Side::kQueries>(p_, job_.sequence, first + min(row, TileRows() - 1), ids + row);
     filled.ArriveAfterCopies();
     __syncwarp();
+  }
+
+  // The warpgroups start their softmax in turn. Otherwise they fall into step, and the tensor
+  // cores wait for both at once.
+  __device__ static void AwaitTurn(int group) { ptx::SyncThreads(4 + group, 2 * kWarpgroupSize); }
+  __device__ static void PassTurn(int group) { ptx::ArriveAt(5 - group, 2 * kWarpgroupSize); }
+
+  // SoftmaxBackward on two batches of products. It starts when the first has ended, and subtracts
+  // delta last, between the exponentials.
+  __device__ void Differentiate(int group, const ScoredRows& rows, const float* statistics,
+                                Scores (&s)[Mma::kGroups], Scores (&grad)[Mma::kGroups],
+                                auto hide) const {
+    const auto delta = [&](int g, int j, int i) {
+      return ColumnScalar(statistics + kRows + 16 * g, j, i);
+    };
+    const auto capped = [&] {
+      ptx::WaitForProducts();
+      ptx::Pin(grad);
+      ForEachSum<Mma::kGroups>([&](int g, int j, int i) {
+        grad[g][j][i] = (grad[g][j][i] - delta(g, j, i)) * fmaf(-s[g][j][i], s[g][j][i], 1);
+      });
+    };
+    ptx::WaitForProducts<1>();
+    AwaitTurn(group);
+    ptx::Pin(s);
+    ToProbabilities<false, Side::kKeys, false>(
+        p_, params_.logits, rows, s, capped, NoBias(), hide,
+        [&](int g, int j, int i) { return ColumnScalar(statistics + 16 * g, j, i); });
+    ptx::Pin(s);
+    PassTurn(group);
+    ptx::WaitForProducts();
+    ptx::Pin(grad);
+    const float sign = params_.logits.capped ? 0 : -1;  // A cap has subtracted delta already.
+    ForEachSum<Mma::kGroups>([&](int g, int j, int i) {
+      grad[g][j][i] = fmaf(delta(g, j, i), sign, grad[g][j][i]) * s[g][j][i];
+    });
   }
 
   __device__ static void ArriveAsWarp(ptx::Barrier& barrier) {

@@ -31,6 +31,7 @@ int ClusterRank();
 
 // Barrier 0 is that of __syncthreads.
 void SyncThreads(int barrier, int threads);
+void ArriveAt(int barrier, int threads);
 void SyncCluster();
 // Other threads run meanwhile. The launch fails if none of them can.
 void WaitUntil(const std::function<bool()>& condition);

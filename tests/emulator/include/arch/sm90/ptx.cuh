@@ -5,6 +5,7 @@
 
 namespace jax_ops::ptx {
 
+using emulator::ArriveAt;
 using emulator::ClusterRank;
 using emulator::SyncCluster;
 using emulator::SyncThreads;
