@@ -30,9 +30,10 @@ __device__ __forceinline__ void RunTile(const Params& p, int element, int tile) 
   if (kGradient && p.any_order.edges) Lists<Sum<T>>(p, element).Clear(tile, p.by_tiles.value());
 }
 
+// A gradient with offsets has more barriers to wait at, which a fifth block hides.
 template <typename T, bool kGradient, bool kHasOffsets>
 __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2
-                                            : kGradient    ? 4
+                                            : kGradient    ? 4 + (kHasOffsets && sizeof(T) == 4)
                                                            : 6)
     TilesKernel(const __grid_constant__ Params p) {
   const auto [element, tile] = p.by_tiles.DivMod(blockIdx.x);
