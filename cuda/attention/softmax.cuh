@@ -15,6 +15,8 @@ __device__ inline float SinkOf(const Problem& p, const Place& place, int row) {
 
 // See OnlineSoftmax. Weights stay below 256, which float16 holds.
 inline constexpr float kSlack = 8;
+// What a lane may add to a row's sum in one tile, and be sure that no weight was that large.
+inline constexpr float kMostAdded = 240;
 
 // The logit in base 2 is `factor` times the score, after Transform. The factor is positive, so
 // that it can wait until the multiply-add before the exponential: most calls need no transform.
@@ -117,6 +119,33 @@ struct OnlineSoftmax {
     }
     Weigh(s, logits);
     return moves && !is_first;
+  }
+
+  // Whether every row of the warp has a shift that TryWeigh can use.
+  __device__ bool IsSettled(const Logits& logits) const {
+    return !__any_sync(kAllLanes, !IsSmall(0, logits) | !IsSmall(1, logits));
+  }
+
+  // Update for the usual tile of a settled warp, in which no shift moves. It tells that from the
+  // weights' sums, and so need not look for the largest score. If it returns false, Update must
+  // take the tile: the scores and the sums are as they were.
+  template <typename T, int kGroups>
+  __device__ bool TryWeigh(const Scores (&s)[kGroups], const Logits& logits,
+                           uint32_t (&fragments)[kGroups][4]) {
+    float next[2] = {sum[0], sum[1]};
+#pragma unroll
+    for (int g = 0; g < kGroups; ++g) {
+      Scores weights;
+      ForEachSum<1>([&](int, int j, int i) {
+        weights[j][i] = Exp2(fmaf(s[g][j][i], logits.factor, -maximum[i / 2]));
+        next[i / 2] += weights[j][i];
+      });
+      PackSums<T>(weights, fragments[g]);
+    }
+    const auto is_bounded = [&](int half) { return next[half] < sum[half] + kMostAdded; };
+    if (__any_sync(kAllLanes, !is_bounded(0) | !is_bounded(1))) return false;
+    sum[0] = next[0], sum[1] = next[1];
+    return true;
   }
 
   // The parts of Update. `largest` is of this lane's scores only.

@@ -2,6 +2,7 @@
 
 import functools
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from attention_oracle import check
@@ -53,6 +54,24 @@ def test_windows(kernels, case, planned):
 def test_whole_short_sequences(tokens, heads, size, window, planned):
     check(tokens, batch=5, heads=heads, size=size, window=window)
     assert planned >= {"sm90/forward", "sm90/backward_narrow"}
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_late_key_that_outgrows_the_rows_maximum(dtype, planned):
+    """Each head's jump is of another size: within the slack, past it, and past float32's range."""
+    jumps = np.array([3, 5.4, 5.7, 12, 30, 100])
+    q, k = np.zeros((1, 70, 6, 8), "f"), np.zeros((1, 200, 6, 8), "f")
+    q[..., 0], k[0, 150, :, 0] = 1, jumps
+    q, k, v = (jnp.asarray(x, dtype) for x in (q, k, random(0, k.shape)))
+    attend = functools.partial(
+        jax_ops.dot_product_attention, scale=1.0, return_residual=True, implementation="cuda"
+    )
+    weights = np.exp(np.float64(k[0, :, :, 0]))
+    expected = np.einsum("sh,shd->hd", weights / weights.sum(0), np.float64(v[0]))
+    for out, lse in kernel_results(attend, q, k, v):
+        assert np.abs(np.float64(out) - expected).max() < 0.02
+        assert np.abs(lse - np.log(weights.sum(0))).max() < 1e-4
+    assert "sm90/forward" in planned
 
 
 HOLES = coin(7, (3, 70, 140)) & (np.arange(140) // 64 != 1)

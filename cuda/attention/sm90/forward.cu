@@ -53,6 +53,9 @@ struct ForwardPass : ForwardBase<Mma, kForm, kPaged> {
   // Two cannot keep the tensor cores busy that way alone, so each also takes a tile's softmax
   // while the last tile's values are multiplied.
   static constexpr bool kOverlaps = kConsumers == 2;
+  // OnlineSoftmax::TryWeigh needs registers for the scores and their weights at once.
+  static constexpr bool kTries =
+      kForm == Form::kUsual && !kOverlaps && (Mma::kPanels == 1 || Mma::kGroups == 4);
   static constexpr int kBuffers = Mma::kPanels == 1                        ? 2 * kConsumers
                                   : Mma::kPanels == 4                      ? 2
                                   : Mma::kPanels == 2 && Mma::kGroups == 4 ? 5
@@ -69,7 +72,7 @@ struct ForwardPass : ForwardBase<Mma, kForm, kPaged> {
     if (kLoadsSinksEarly) LoadSinks(work, sinks);
     Scores s[Mma::kGroups];
     float shrink[2];
-    bool shrinks;
+    bool shrinks, is_settled = false;
 
     const auto start_scores = [&](const Tile& tile) {
       const ptx::SharedAddress keys = work.Await(tile, kKeys);
@@ -78,13 +81,15 @@ struct ForwardPass : ForwardBase<Mma, kForm, kPaged> {
       ptx::CommitProducts();
       work.DrawDropout(tile);
     };
-    const auto weigh = [&](const Tile& tile, bool is_first) {
+    const auto finish_scores = [&](const Tile& tile) {
       ptx::Pin(s);
       work.AddOtherHalf(s);
       work.params.logits.template Transform<false>(s, work.job().sequence);
       work.AddBias(tile, s);
       work.Hide(tile, s);
       work.Free(tile, kKeys);
+    };
+    const auto weigh = [&](bool is_first) {
       shrinks = softmax.Update<false>(s, work.params.logits, shrink, is_first);
       // Or the compiler would add them up later, and keep the weights in float32 until then.
       for (float& sum : softmax.sum) sum = BitCast<float>(ptx::Opaque(BitCast<int>(sum)));
@@ -113,14 +118,22 @@ struct ForwardPass : ForwardBase<Mma, kForm, kPaged> {
       }
       start_scores(tile);
       ptx::WaitForProducts();
-      weigh(tile, left == work.tiles);
-      typename Mma::Weights weights(s);
+      finish_scores(tile);
+      typename Mma::Weights weights;
+      if (is_settled &&
+          softmax.TryWeigh<typename Mma::T>(s, work.params.logits, weights.fragments)) {
+        shrinks = false;
+      } else {
+        weigh(left == work.tiles);
+        weights = typename Mma::Weights(s);
+        is_settled = kTries && softmax.IsSettled(work.params.logits);
+      }
       for (; kOverlaps && left > 1; --left, tile = work.After(tile)) {
         work.Enter(work.After(tile));
         start_scores(work.After(tile));
         start_adding(tile, weights);
         ptx::WaitForProducts<1>();
-        weigh(work.After(tile), false);
+        finish_scores(work.After(tile)), weigh(false);
         finish_adding(tile);
         ptx::Pin(s);
         weights = typename Mma::Weights(s);

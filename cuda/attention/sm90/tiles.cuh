@@ -115,6 +115,7 @@ struct WarpgroupMma : H {
   struct WeightsOf {
     uint32_t fragments[kCount][4];
 
+    WeightsOf() = default;
     __device__ explicit WeightsOf(const Scores (&s)[kCount]) {
 #pragma unroll
       for (int g = 0; g < kCount; ++g) {
