@@ -115,7 +115,13 @@ def test_the_benchmarks_peers_compute_the_same_thing(no_timer, family, tmp_path)
         ("batch_fc", {"shared": True, "dtype": "bfloat16", "parameter_dtype": "float32"}),
         ("batch_fc", {"shared": True, "slot_axis": 1, "activation": "tanh"}),
         ("loss", {"width": 3, "tied": True, "per_row": True, "options": False}),
+        ("loss", {"width": 3, "bias": True, "weighted": True}),
+        ("loss", {"aux": True, "options": False}),
+        ("loss", {"aux": True, "options": False, "width": 3, "per_row": True}),
         ("loss", {"teacher": "top-k"}),
+        ("loss", {"teacher": "top-k", "beta": 1.0, "listed": 1}),
+        ("loss", {"teacher": "top-k", "beta": 0.5, "renormalize": True, "width": 3, "bias": True}),
+        ("loss", {"teacher": "dense", "width": 3, "teacher_width": 2, "bias": True}),
         (
             "loss",
             {"teacher": "dense", "width": 3, "teacher_width": 2, "tied": True, "scaled": True},
