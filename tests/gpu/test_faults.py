@@ -111,6 +111,9 @@ CASES = {
     "attention-one-pass-64": attention(
         64, "OnePass", 200, 1100, window=(None, 0), query_offset=850
     ),
+    "attention-one-pass-72": attention(
+        72, "OnePass", 200, 1100, window=(None, 0), query_offset=850
+    ),
     "attention-one-pass-128": attention(
         128, "OnePass", 200, 1100, window=(None, 0), query_offset=850
     ),
@@ -135,6 +138,7 @@ CASES = {
         "VisitSpans",
     ),
     "attention-decode": attention(128, "JoinPieces", 1, 2000, window=(None, 0), query_offset=1900),
+    "attention-decode-short": attention(64, "Decode", 2, 300, window=(150, 0), query_offset=280),
     "attention-decode-padded": (
         bind(jax_ops.dot_product_attention, key_value_seq_lengths=np.array([1999, 300])),
         [(2, 5, 8, 64), *[(2, 2000, 1, 64)] * 2],

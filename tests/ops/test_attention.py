@@ -144,17 +144,17 @@ def test_decoding_between_padding(queries, group, keys):
 
 
 def test_each_way_of_decoding_reaches_the_kernel(on_a_gpu):
-    q, cache = np.zeros((2, 1, 4, 64), np.float16), np.zeros((2, 2000, 1, 64), np.float16)
+    q, cache = np.zeros((2, 1, 4, 64), np.float16), np.zeros((2, 20000, 1, 64), np.float16)
     lengths, spans = np.array([5, 1500]), "sm80/key_spans + "
     for attend, first in [
         (
             functools.partial(
-                jax_ops.sliding_window_attention, window=(999, 0), query_offset=lengths
+                jax_ops.sliding_window_attention, window=(9999, 0), query_offset=lengths
             ),
             "",
         ),
         (functools.partial(jax_ops.dot_product_attention, key_value_seq_lengths=lengths), spans),
-        (functools.partial(jax_ops.flax.dot_product_attention, mask=np.arange(2000) < 9), spans),
+        (functools.partial(jax_ops.flax.dot_product_attention, mask=np.arange(20000) < 9), spans),
     ]:
         assert jax_ops.explain(attend, q, cache, cache).endswith(
             f": {first}sm80/decode + sm80/join_pieces"

@@ -98,6 +98,20 @@ def test_groups_and_several_queries(group, queries, cache):
     check([5, 400], queries, heads=(group, 1), size=32, cache=cache)
 
 
+@crossed({"size, cache": [(24, None), (64, FLOAT8), (256, FLOAT8)], "heads": [(5, 1), (16, 2)]})
+def test_a_short_cache_takes_one_kernel(size, cache, heads, planned):
+    """Some of a block's warps get no keys, and one row has none at all."""
+    sinks = np.linspace(-1, 1, heads[0])
+    check([0, 1, 33, 60], 2, heads=heads, size=size, cache=cache, sinks=sinks)
+    assert planned == {"sm80/decode"}
+
+
+@pytest.mark.parametrize("lengths", [[5000] * 4, [4700, 0, 31, 2222]], ids=["equal", "ragged"])
+def test_a_long_cache_is_shared_out(lengths, planned):
+    check(lengths, heads=(2, 1), size=16, page=48, window=(4500, 0), sinks=[0.5, -1.0])
+    assert planned == {"sm80/decode", "sm80/join_pieces"}
+
+
 @pytest.mark.parametrize("window", [(None, 0), (40, 0)], ids=str)
 def test_a_long_chunk_of_queries(window):
     check([370, 100], 150, heads=(3, 1), size=16, window=window)

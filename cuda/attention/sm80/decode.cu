@@ -3,7 +3,7 @@
 // A block owns one key head over a share of all the keys (decode_schedule.cuh), and reads each key
 // once for a tile of rows, 16 to a warp. A block is often one warp, with several on a
 // multiprocessor. Its ring runs on from tile to tile. A second kernel joins the tiles that were
-// cut.
+// cut. Where that would take too long, a block has one whole tile, and its warps a part each.
 
 #include "attention/kernels.h"
 #include "attention/sm80/float8_mma.cuh"
@@ -25,7 +25,7 @@ class DecodePass {
 
   __device__ DecodePass(const DecodeParams& params, const DecodeTile& tile, int head, char* own)
       : params_(params),
-        place_{tile.sequence, head, 0, tile.first_row + 16 * WarpIndex()},
+        place_{tile.sequence, head, 0, tile.first_row + 16 * params.WarpInTile()},
         mask_(params.problem, tile.band, place_, true, [&](int row) { return IdOf(row); }),
         key_scale_(ScaleOf(params.table.key_scale)) {
     CopyQueries(own);
@@ -61,7 +61,7 @@ class DecodePass {
                     {SinkOf(p, place_, place_.Index(0)), SinkOf(p, place_, place_.Index(1))});
     const float value_scale = ScaleOf(params_.table.value_scale);
     const float factors[2] = {rows[0].normalizer * value_scale, rows[1].normalizer * value_scale};
-    const int half = softmax_.StoredHalf(), first = 16 * WarpIndex() + LaneIndex() / 4;
+    const int half = softmax_.StoredHalf(), first = 16 * params_.WarpInTile() + LaneIndex() / 4;
     const bool stores_sum = LaneIndex() % 4 < 2 && place_.Index(half) < p.rows();
     if (!piece) {
       if (stores_sum && p.lse) {
@@ -103,17 +103,16 @@ class DecodePass {
       return ptx::ToShared(own) + piece / kPieces * kQueryRowBytes + piece % kPieces * 16;
     };
     __syncwarp();  // Every lane has read the last tile's queries.
-#pragma unroll 1
-    for (int first = LaneIndex(); first < 16 * kPieces; first += 4 * kWarpSize) {
-      uint4 pieces[4] = {};
+    uint4 pieces[kPieces / 2] = {};
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const char* const source = source_of(first + i * kWarpSize);
-        if (source && p.aligned) pieces[i] = *reinterpret_cast<const uint4*>(source);
-      }
-#pragma unroll
-      for (int i = 0; i < 4; ++i) ptx::StoreShared(place_of(first + i * kWarpSize), pieces[i]);
+    for (int i = 0; i < kPieces / 2; ++i) {
+      if (place_.first + i * kWarpSize / kPieces >= p.rows()) break;
+      const char* const source = source_of(LaneIndex() + i * kWarpSize);
+      if (source && p.aligned) pieces[i] = *reinterpret_cast<const uint4*>(source);
     }
+#pragma unroll
+    for (int i = 0; i < kPieces / 2; ++i)
+      ptx::StoreShared(place_of(LaneIndex() + i * kWarpSize), pieces[i]);
 #pragma unroll 1
     for (int piece = LaneIndex(); !p.aligned && piece < 16 * kPieces; piece += kWarpSize)
       CopyByBytes(place_of(piece), source_of(piece));
@@ -129,21 +128,59 @@ class DecodePass {
   OnlineSoftmax softmax_;
 };
 
+// Averages the pieces that the block's warps left in their rings. The whole block calls this.
+template <typename Mma>
+__device__ void JoinParts(const DecodeParams& params, int sequence, int head, auto piece) {
+  using T = typename Mma::T;
+  constexpr int kVectors = Mma::kWidth / 4;
+  const Problem& p = params.problem;
+  const int width = params.tiling.result_words;
+  const HeadRows<Side::kQueries> out(p, p.out, sequence, head);
+#pragma unroll 1
+  for (int item = threadIdx.x; item < p.rows() * kVectors; item += blockDim.x) {
+    const int row = item / kVectors, column = item % kVectors * 4;
+    if (column >= width) continue;
+    Denominator whole{-kInfinity<float>, 0};
+    float sums[4] = {};
+#pragma unroll 1
+    for (int i = 0; i < params.parts; ++i) {
+      const Denominator own = params.Denominators(piece(i))[row];
+      const auto result = Vector<float>::Load(piece(i) + row * width + column);
+      const float top = fmaxf(whole.shift, own.shift), shrink = WeightBelow(whole.shift, top);
+      const float share = own.total * WeightBelow(own.shift, top);
+      whole = {top, whole.total * shrink + share};
+      for (int j = 0; j < 4; ++j) sums[j] = sums[j] * shrink + share * result[j];
+    }
+    const float factor = whole.total == 0 ? 0 : 1 / whole.total;
+    for (int j = 0; j < 4; ++j)
+      reinterpret_cast<T*>(out.Row(row))[column + j] = static_cast<T>(factor * sums[j]);
+    if (column == 0 && p.lse) {
+      StoreLse(params.logits, whole, p.lse, p.denominators, p.FirstStatistic(sequence, head) + row);
+    }
+  }
+}
+
 template <typename Mma>
 __global__ void __launch_bounds__(kWarpSize* kMostDecodeWarps, 1)
     DecodeKernel(const __grid_constant__ DecodeParams params) {
   using Pass = DecodePass<Mma>;
   constexpr StageLayout kLayout(Mma::kDataBytes);
   static_assert(kLayout.values == kLayout.keys * Mma::Streamed::kPitch);
-  char* const ring = DynamicSharedMemory();
-  char* const own = ring + kRingStages * kLayout.bytes + WarpIndex() * 16 * Pass::kQueryRowBytes;
+  const auto ring_of = [&](int part) {
+    return DynamicSharedMemory() + part * params.tiling.shared_bytes;
+  };
+  const auto part_piece = [&](int part) { return reinterpret_cast<float*>(ring_of(part)); };
+  const int part = params.parts > 1 ? Uniform(WarpIndex()) : 0;
+  char* const ring = ring_of(part);
+  char* const own =
+      ring + kRingStages * kLayout.bytes + params.WarpInTile() * 16 * Pass::kQueryRowBytes;
   // Heads vary fastest: blocks that run together then read neighbouring bytes.
   const auto [team, head] = params.by_heads.DivMod(blockIdx.x);
   const bool writes_cuts = params.teams > 1 && threadIdx.x == 0;
   const bool has_own_cut = params.teams <= params.tiles;
   if (writes_cuts && has_own_cut) params.CutAt(head, team) = {};
-  TeamShare share = FindShare<Pass::kKeys>(params, team);
-  if (share.stages == 0) return;
+  TeamShare share = FindShare<Pass::kKeys>(params, team, part);
+  if (share.size == 0) return;
 
   KeyLoader<Mma> loader(params, head, share);
 #pragma unroll 1
@@ -152,7 +189,7 @@ __global__ void __launch_bounds__(kWarpSize* kMostDecodeWarps, 1)
     ptx::CommitCopies();
   }
 #pragma unroll 1
-  for (int slot = 0; share.stages > 0; ++share.tile, share.stage = 0) {
+  for (int slot = 0;; ++share.tile, share.stage = 0) {
     const DecodeTile tile(params, share.tile);
     const int rest = tile.Stages(Pass::kKeys) - share.stage, stages = min(rest, share.stages);
     const bool starts_tile = share.stage == 0, is_whole = starts_tile && stages == rest;
@@ -166,14 +203,21 @@ __global__ void __launch_bounds__(kWarpSize* kMostDecodeWarps, 1)
 #pragma unroll 1
     for (int key = first_key, end = key + stages * Pass::kKeys; key < end; key += Pass::kKeys) {
       ptx::WaitForCopies<kRingStages - 2>();
-      __syncthreads();  // This stage has landed, and the last one has been read.
+      // This stage has landed, and the last one has been read.
+      params.parts > 1 ? __syncwarp() : __syncthreads();
       loader.Load(ring + (slot == 0 ? kRingStages - 1 : slot - 1) * kLayout.bytes);
       ptx::CommitCopies();
       pass.Visit(ring + slot * kLayout.bytes, key);
       slot = slot + 1 == kRingStages ? 0 : slot + 1;
     }
-    pass.End(starts_tile, is_whole ? nullptr : params.Piece(head, team, starts_tile));
+    float* piece = is_whole ? nullptr : params.Piece(head, team, starts_tile);
+    if (params.parts > 1) piece = part_piece(part), __syncwarp();  // The ring has been read.
+    pass.End(starts_tile, piece);
+    if (share.stages == 0) break;
   }
+  if (params.parts == 1) return;
+  __syncthreads();  // The pieces are written.
+  JoinParts<Mma>(params, share.tile, head, part_piece);
 }
 
 // A block owns one row of a Cut.
@@ -200,9 +244,9 @@ cudaError_t LaunchTyped(const DecodeParams& params, const Queue& queue) {
   const int64_t heads = params.problem.kv_heads;
   const DecodeTiling& tiling = params.tiling;
   const int teams = params.teams > 1 ? params.teams : params.tiles;
-  const cudaError_t error =
-      Launch("sm80/decode", DecodeKernel<Mma>,
-             {teams * heads, kWarpSize * tiling.warps, tiling.shared_bytes}, queue, params);
+  const Grid grid{teams * heads, kWarpSize * tiling.warps * params.parts,
+                  tiling.shared_bytes * params.parts};
+  const cudaError_t error = Launch("sm80/decode", DecodeKernel<Mma>, grid, queue, params);
   if (error || params.teams == 1) return error;
   return Launch("sm80/join_pieces", JoinPiecesKernel<typename Mma::T>,
                 MergeGrid(params.cuts() * heads * tiling.tile_rows, teams / params.tiles), queue,

@@ -1,7 +1,8 @@
 // Which keys each team of the decode kernel takes.
 //
 // The stages of all tiles of rows, by the sequences' real lengths, make one line. Teams take equal
-// shares of it. The part of a tile that falls in one share is a piece.
+// shares of it. The part of a tile that falls in one share is a piece. With one team there is no
+// line: each tile has a block, whose warps may cut it into equal parts.
 #pragma once
 
 #include "attention/sm80/decode_tiling.h"
@@ -16,7 +17,7 @@ struct DecodeParams {
   DecodeTiling tiling;
   const int32_t* key_spans;
   float* pieces;
-  int teams, tiles;
+  int teams, tiles, parts;
   Divisor by_heads, by_rows, by_tiles, by_page;
 
   DecodeParams(const DecodeArgs& args, const Device& device)
@@ -28,10 +29,14 @@ struct DecodeParams {
         pieces(args.pieces),
         teams(args.teams),
         tiles(args.batch * tiling.tiles_per_sequence),
+        parts(teams == 1 ? tiling.CountParts(args, device) : 1),
         by_heads(args.kv_heads),
         by_rows(tiling.tile_rows),
         by_tiles(tiling.tiles_per_sequence),
         by_page(std::max(table.page_size, 1)) {}
+
+  // Which 16 of a tile's rows the warp has.
+  __device__ int WarpInTile() const { return parts > 1 ? 0 : Uniform(WarpIndex()); }
 
   // A team has two pieces at most that are not whole tiles: its first, and one that starts a tile.
   __device__ float* Piece(int head, int team, bool starts_tile) const {
@@ -80,26 +85,33 @@ struct DecodeTile {
 
 struct TeamShare {
   int tile, stage;  // The first.
-  int stages;       // 0 for a team with no work.
-  int size;         // The stages of every team but the last.
+  int stages;       // A part may have none.
+  int size;         // The stages of every team but the last, or 0 for a team with no work.
 };
 
 // The whole warp calls this.
 template <int kStageKeys>
-__device__ TeamShare FindShare(const DecodeParams& params, int team) {
+__device__ TeamShare FindShare(const DecodeParams& params, int team, int part) {
   const auto stages_of = [&](int tile) {
     return tile < params.tiles ? DecodeTile(params, tile).Stages(kStageKeys) : 0;
   };
   if (params.teams == 1) {
     const int tile = params.tiles - 1 - team;  // A prompt's last rows have the most keys.
-    const int stages = stages_of(tile);
-    return {tile, 0, stages, stages};
+    const int stages = stages_of(tile), size = CeilDiv(stages, params.parts);
+    const int start = min(part * size, stages);
+    return {tile, start, min(size, stages - start), size};
   }
-  int total = 0;
+  int total = 0, longest = 0;
 #pragma unroll 2
-  for (int tile = LaneIndex(); tile < params.tiles; tile += kWarpSize) total += stages_of(tile);
-  total = Uniform(LaneSum(total));
-  const int size = max(CeilDiv(total, params.teams), kLeastTeamStages), start = team * size;
+  for (int tile = LaneIndex(); tile < params.tiles; tile += kWarpSize) {
+    const int stages = stages_of(tile);
+    total += stages, longest = max(longest, stages);
+  }
+  total = Uniform(LaneSum(total)), longest = Uniform(LaneMax(longest));
+  int size = max(CeilDiv(total, params.teams), kLeastTeamStages);
+  // Equal tiles then need no joining, and a few idle teams cost the memory nothing.
+  if (const int whole = RoundUp(size, longest); whole - size <= size / 8) size = whole;
+  const int start = team * size;
   if (start >= total) return {};
 #pragma unroll 1
   for (int done = 0, before = 0;; done += kWarpSize) {

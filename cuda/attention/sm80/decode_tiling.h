@@ -32,7 +32,7 @@ struct DecodeTiling {
   int width;  // Heads are padded with zeros to this.
   StageLayout stage;
   int warps, tile_rows, tiles_per_sequence;
-  size_t shared_bytes;
+  size_t shared_bytes;  // Of a ring, and its warps' queries.
   // A piece has `tile_rows` float32 results, then their denominators, then a Cut.
   int result_words, piece_words;
 
@@ -54,19 +54,44 @@ struct DecodeTiling {
   // As many as run at once, with a block for each head. 1 leaves every tile to a team of its own.
   int CountTeams(const DecodeArgs& args, const Device& device) const {
     const int64_t tiles = int64_t{args.batch} * tiles_per_sequence;
-    const int64_t stages =
-        CeilDiv(std::min<int64_t>(args.keys, args.queries + args.left + args.right), stage.keys);
-    // Short tiles end before a merge would start. Every block counts the stages of all the tiles,
-    // in 32 bits; where those are many, the GPU's own scheduler keeps it full.
-    if (stages <= 8 || tiles > 1024 || tiles * stages > (1 << 30)) return 1;
-    // CUDA reserves 1 KB for each block, and registers always suffice for kMostDecodeWarps.
-    const int64_t resident = std::min<int64_t>(
-        (device.shared_bytes_per_block + 1024) / (shared_bytes + 1024), kMostDecodeWarps / warps);
-    return std::clamp<int64_t>(resident * device.multiprocessors / args.kv_heads, 1,
-                               tiles * stages / kLeastTeamStages);
+    const int64_t stages = MostStages(args);
+    // Every block counts the stages of all the tiles, in 32 bits. Where those are many, the GPU's
+    // own scheduler keeps it full.
+    if (tiles > 1024 || tiles * stages > (1 << 30)) return 1;
+    const int64_t teams = std::max(CountResident(device, 1) / args.kv_heads, 1);
+    // Short tiles end before a join would, unless they leave most of the GPU idle.
+    const int64_t part = CeilDiv(stages, MostParts(device));
+    if (part <= std::min<int64_t>(6 + 2 * tiles * stages / teams, 16)) return 1;
+    return std::min(teams, tiles * stages / kLeastTeamStages);
+  }
+
+  // For one team, the warps that share a tile of up to 16 rows. Each has a ring of its own.
+  int CountParts(const DecodeArgs& args, const Device& device) const {
+    const int64_t stages = MostStages(args), blocks = int64_t{args.batch} * args.kv_heads;
+    int parts = std::min<int64_t>(MostParts(device), stages);
+    // Parts cost a join, and short tiles need them only to fill the GPU.
+    while (stages <= 32 && parts > 1 && blocks > CountResident(device, parts)) parts /= 2;
+    return parts;
   }
 
  private:
+  int MostParts(const Device& device) const {
+    return warps > 1
+               ? 1
+               : std::min<int>(device.shared_bytes_per_block / shared_bytes, kMostDecodeWarps);
+  }
+
+  // CUDA reserves 1 KB for each block, and registers always suffice for kMostDecodeWarps.
+  int CountResident(const Device& device, int parts) const {
+    const int fitting = (device.shared_bytes_per_block + 1024) / (parts * shared_bytes + 1024);
+    return std::min(fitting, kMostDecodeWarps / (parts * warps)) * device.multiprocessors;
+  }
+
+  int64_t MostStages(const DecodeArgs& args) const {
+    const int64_t span = std::min<int64_t>(args.keys, args.queries + args.left + args.right);
+    return CeilDiv(std::max<int64_t>(span, 1), stage.keys);
+  }
+
   static int WidthOf(int size) { return size <= 64 ? 64 : size <= 128 ? 128 : 256; }
 };
 

@@ -25,22 +25,16 @@ class KeyLoader {
     next_key_ += share.stage * kKeys;
   }
 
-  // Starts to copy the next stage, if there is one. The whole block calls this.
+  // Starts to copy the next stage, if there is one. All warps that share the ring call this.
   __device__ void Load(char* stage) {
     if (stages_left_ == 0) return;
     constexpr StageLayout kLayout(Mma::kDataBytes);
     const Key key = Locate(next_key_ + LaneIndex() % kKeys);
-    if (threadIdx.x < kKeys) reinterpret_cast<int32_t*>(stage + kLayout.ids)[threadIdx.x] = key.id;
-    if (params_.problem.aligned && !__any_sync(kAllLanes, key.token == kBadToken)) {
-      Copy(stage, key, [](ptx::SharedAddress to, const char* from, bool valid, bool) {
-        ptx::CopyOnceAsync(to, from, valid);
-      });
-    } else {
-      // Bytes of all ones are NaN in every type, and a NaN key reaches only the rows that see it.
-      Copy(stage, key, [](ptx::SharedAddress to, const char* from, bool valid, bool is_bad) {
-        CopyByBytes(to, valid ? from : nullptr, is_bad ? 0xff : 0);
-      });
-    }
+    if (params_.WarpInTile() == 0 && LaneIndex() < kKeys)
+      reinterpret_cast<int32_t*>(stage + kLayout.ids)[LaneIndex()] = key.id;
+#pragma unroll 1
+    for (int first = 16 * params_.WarpInTile(); first < kKeys; first += 16 * params_.tiling.warps)
+      CopyGroup(ptx::ToShared(stage) + first * Mma::Streamed::kPitch, first, key.token);
     next_key_ += kKeys;
     if (--stages_left_ > 0 && next_key_ >= end_key_) Enter(tile_ + 1);
   }
@@ -84,32 +78,49 @@ class KeyLoader {
     return {id < 0 ? kNoToken : position, id};
   }
 
-  // Calls `copy(destination, source, valid, is_bad_key)` for this thread's pieces of 16 bytes.
-  template <typename CopyPiece>
-  __device__ __forceinline__ void Copy(char* stage, const Key& key, CopyPiece copy) const {
-    constexpr StageLayout kLayout(Mma::kDataBytes);
-    // A warp may be alone, so it takes several rows at once to overlap their latencies.
-    constexpr int kRows = kWarpSize / kLanes, kAtOnce = 4;
-    const HeadArray &keys = params_.problem.key, &values = params_.problem.value;
-    const unsigned key_stride = keys.token_bytes, value_stride = values.token_bytes;
-    const bool has_key = LaneByte() < keys.row_bytes, has_value = LaneByte() < values.row_bytes;
-#pragma unroll 1
-    for (int first = Uniform(WarpIndex()) * kAtOnce * kRows; first < kKeys;
-         first += blockDim.x / kLanes * kAtOnce) {
-      const int row = first + LaneIndex() / kLanes;
-      int tokens[kAtOnce];
+  // The 16 keys whose tokens are in the lanes from `first` on.
+  __device__ void CopyGroup(ptx::SharedAddress group, int first, int lane_token) const {
+    constexpr int kRows = kWarpSize / kLanes, kToValues = StageLayout(Mma::kDataBytes).values;
+    const Problem& p = params_.problem;
+    const unsigned key_stride = p.key.token_bytes, value_stride = p.value.token_bytes;
+    const bool has_key = LaneByte() < p.key.row_bytes, has_value = LaneByte() < p.value.row_bytes;
+    const int lane_row = LaneIndex() / kLanes;
+    const int start = __shfl_sync(kAllLanes, lane_token, first);
+    const int own = __shfl_sync(kAllLanes, lane_token, first + LaneIndex() % 16);
+    // A warp may be alone on its scheduler, so the usual run of tokens takes few instructions.
+    if (!__any_sync(kAllLanes, !p.aligned | (start < 0) | (own != start + LaneIndex() % 16))) {
+      const uint64_t token = static_cast<unsigned>(start + lane_row);
+      const char *key = keys_ + token * key_stride, *value = values_ + token * value_stride;
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i)
-        tokens[i] = __shfl_sync(kAllLanes, key.token, row + i * kRows);
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        const uint64_t place = static_cast<unsigned>(max(tokens[i], 0));
-        const ptx::SharedAddress to =
-            ptx::ToShared(stage) + Mma::Streamed::Offset(row + i * kRows, LaneByte());
-        copy(to, keys_ + place * key_stride, has_key & (tokens[i] >= 0), tokens[i] == kBadToken);
-        copy(to + kLayout.values, values_ + place * value_stride, has_value & (tokens[i] >= 0),
-             false);
+      for (unsigned row = 0; row < 16; row += kRows) {
+        // The layout repeats every 8 rows.
+        const ptx::SharedAddress to = group +
+                                      Mma::Streamed::Offset(lane_row + row % 8, LaneByte()) +
+                                      row / 8 * 8 * Mma::Streamed::kPitch;
+        ptx::CopyOnceAsync(to, key + uint64_t{row} * key_stride, has_key);
+        ptx::CopyOnceAsync(to + kToValues, value + uint64_t{row} * value_stride, has_value);
       }
+      return;
+    }
+    const auto for_each_row = [&]<int kAtOnce>(auto copy) {
+#pragma unroll kAtOnce
+      for (int done = 0; done < 16; done += kRows) {
+        const int token = __shfl_sync(kAllLanes, own, done + lane_row);
+        const uint64_t place = static_cast<unsigned>(max(token, 0));
+        const ptx::SharedAddress to = group + Mma::Streamed::Offset(done + lane_row, LaneByte());
+        copy(to, keys_ + place * key_stride, has_key & (token >= 0), token == kBadToken);
+        copy(to + kToValues, values_ + place * value_stride, has_value & (token >= 0), false);
+      }
+    };
+    if (p.aligned && !__any_sync(kAllLanes, own == kBadToken)) {
+      for_each_row.template operator()<4>([](ptx::SharedAddress to, const char* from, bool valid,
+                                             bool) { ptx::CopyOnceAsync(to, from, valid); });
+    } else {
+      // Bytes of all ones are NaN in every type, and a NaN key reaches only the rows that see it.
+      for_each_row.template operator()<1>(
+          [](ptx::SharedAddress to, const char* from, bool valid, bool is_bad) {
+            CopyByBytes(to, valid ? from : nullptr, is_bad ? 0xff : 0);
+          });
     }
   }
 
