@@ -113,16 +113,30 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
   __device__ void Store(void* destination) const { *static_cast<Vector*>(destination) = *this; }
 
   // Through the intrinsic: beside a branch that stores elements, a plain store is split into words.
+  // With kStreams, and in the next, the bytes are the first to leave the caches.
+  template <bool kStreams = false>
   __device__ void StoreGlobal(void* destination) const {
-    using Piece = std::conditional_t<sizeof(Vector) == 4, unsigned,
-                                     std::conditional_t<sizeof(Vector) == 8, uint2, uint4>>;
-    struct Pieces {
-      Piece at[sizeof(Vector) / sizeof(Piece)];
-    };
     auto* next = static_cast<Piece*>(destination);
 #pragma unroll
-    for (const Piece piece : BitCast<Pieces>(*this).at) __stwb(next++, piece);
+    for (const Piece piece : BitCast<Pieces>(*this).at)
+      kStreams ? __stcs(next++, piece) : __stwb(next++, piece);
   }
+
+  __device__ static Vector LoadStreaming(const void* source) {
+    const auto* next = static_cast<const Piece*>(source);
+    Pieces pieces;
+#pragma unroll
+    for (Piece& piece : pieces.at) piece = __ldcs(next++);
+    return BitCast<Vector>(pieces);
+  }
+
+ private:
+  static constexpr int kBytes = N * sizeof(T);
+  using Piece =
+      std::conditional_t<kBytes <= 4, unsigned, std::conditional_t<kBytes == 8, uint2, uint4>>;
+  struct Pieces {
+    Piece at[(kBytes + sizeof(Piece) - 1) / sizeof(Piece)];
+  };
 };
 
 // Elements [begin, end) of a global array, in vectors whose index is a multiple of N. Vectors at

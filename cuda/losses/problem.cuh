@@ -133,6 +133,13 @@ struct Part {
     return LoadAtEdge(p, index);
   }
 
+  // Load, for the last time.
+  __device__ Logits LoadStreaming(const Problem& p, int index) const {
+    if (!kHasA || !IsWholeBulk(p, index)) return Load(p, index);
+    return {Vector<A, N>::LoadStreaming(static_cast<const A*>(p.a.logits) + base + index),
+            Vector<B, N>::LoadStreaming(static_cast<const B*>(p.b.logits) + base + index)};
+  }
+
   // Outside the row, classes are masked in both models, and so add nothing.
   __device__ Logits LoadAtEdge(const Problem& p, int index) const {
     return {kHasA ? span.Load(LogitsFor<A>(p, p.a, index), index, -kInfinity<S>) : Vector<A, N>{},
@@ -143,7 +150,8 @@ struct Part {
   __device__ void Store(const Problem& p, const Model& model, int index, const S (&grad)[N]) const {
     // With a list, this shortcut would spill a register.
     if (kHasA && IsWholeBulk(p, index)) [[likely]]
-      return Vector<T, N>::From(grad).StoreGlobal(static_cast<T*>(model.grad) + base + index);
+      return Vector<T, N>::From(grad).template StoreGlobal<true>(static_cast<T*>(model.grad) +
+                                                                 base + index);
     span.Store(GradientFor<T>(p, model, index), index, grad);
   }
 

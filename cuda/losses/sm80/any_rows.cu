@@ -2,8 +2,8 @@
 //
 // A row belongs to a few lanes, to a block, or, where rows are few and long, to several blocks that
 // meet between launches, and may lie on other devices. A KL loss or a cross-entropy alone reads
-// each operand once. Further passes over a short row hit the caches; over a long one they read DRAM
-// again, which sm90/long_rows.cu avoids.
+// each operand once. Further passes over a short row hit the caches; over a long one they mostly
+// read DRAM again, which sm90/long_rows.cu avoids.
 
 #include <bit>
 
@@ -38,6 +38,10 @@ struct Partial<Row, false> {
   Mixture<typename Row::S> mixture;
 };
 
+// The usual gradient of distillation, for whole rows.
+template <typename Row>
+constexpr bool kIsUsualDense = Row::kPlain && Row::Part::kIsPair;
+
 template <typename Row, bool kOnePass, typename A = typename Row::Part::First>
 constexpr int kBlocksPerMultiprocessor =
     sizeof(A) == 8                                                ? 1
@@ -52,7 +56,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<Row, kOnePa
   using S = typename Row::S;
   constexpr int N = Row::N, kLoads = kOnePass || !Row::Part::kIsPair ? 4 : 2;
   constexpr bool kHasList = Row::kTarget == LossTarget::kList;
-  static_assert(sizeof(Partial<Row>) == kLossPartialSize * sizeof(S));
+  static_assert(sizeof(Partial<Row>) == kLossPartialSize * sizeof(S) || kIsUsualDense<Row>);
   const Problem& p = params.problem;
   if (p.cotangent.IsAllDone<S>(p.rows)) return;
   const Team team{params.lanes};
@@ -74,9 +78,11 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<Row, kOnePa
 
     // With kTakesPairs, `visit` gets two vectors where all of a lane's loads lie inside the row.
     constexpr bool kTakesPairs = kOnePass && !Row::Part::kIsPair && sizeof(S) == 4;
-    const auto for_each_vector = [&](int begin, int end, auto visit) {
-      const int stride = lanes * N;
-      for (int first = begin + lane * N; active && first < end; first += kLoads * stride) {
+    // The last pass goes backwards, so as to start with what L2 still holds.
+    const auto for_each_vector = [&](int begin, int end, auto visit, bool is_last = false) {
+      const int stride = lanes * N, step = is_last ? -kLoads * stride : kLoads * stride;
+      for (int first = (is_last ? (end - 1) & step : begin) + lane * N;
+           active && (is_last ? first >= 0 : first < end); first += step) {
         typename Row::Logits logits[kLoads];
         if constexpr (kTakesPairs) {
           if (part.span.IsWhole(first) &&
@@ -100,7 +106,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<Row, kOnePa
 #pragma unroll
         for (int load = 0; load < kLoads; ++load) {
           const int index = first + load * stride;
-          logits[load] = kTakesPairs ? part.LoadAtEdge(p, index) : part.Load(p, index);
+          logits[load] = kTakesPairs ? part.LoadAtEdge(p, index)
+                         : is_last   ? part.LoadStreaming(p, index)
+                                     : part.Load(p, index);
         }
         // One copy of the arithmetic, fed by rotating the registers, keeps the code small.
 #pragma unroll 1
@@ -169,9 +177,10 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<Row, kOnePa
     if constexpr (!kOnePass) {
       if (!p.has_grads) continue;
       if (!Row::kPlain) row.PrepareGradients();  // Only now are there registers to spare.
-      for_each_vector(0, part.span.end, [&](int index, const auto& logits) {
-        row.StoreGradients(part, index, logits);
-      });
+      for_each_vector(
+          0, part.span.end,
+          [&](int index, const auto& logits) { row.StoreGradients(part, index, logits); },
+          /*is_last=*/true);
       if constexpr (kHasList) row.StoreListedGradients(part, team, active);
       if (exists && !active) part.StoreZeros(p, lane, lanes);
     }
@@ -190,8 +199,13 @@ cudaError_t LaunchTyped(const Problem& p, const Queue& queue) {
     params.lanes = std::bit_ceil<unsigned>(std::clamp(CeilDiv(vectors, 8), least_lanes, kWarpSize));
     params.tiles = CeilDiv(p.rows * params.lanes, kThreads);
   }
-  const auto kernel =
+  auto kernel =
       p.has_grads || p.has_second_pass ? AnyRowsKernel<Row, false> : AnyRowsKernel<Row, true>;
+  using A = typename Row::Part::First;
+  if constexpr (std::is_same_v<Row, DenseRow<A, A>> && sizeof(A) == 2) {
+    if (is_whole && params.lanes == kThreads && p.is_plain && p.beta == 0 && !p.labels.data)
+      kernel = AnyRowsKernel<DenseRow<A, A, Form::kPlain>, false>;
+  }
   // A launch that will most likely find nothing to do is kept to one wave.
   const int64_t most =
       p.cotangent.holds_unit_grads ? ResidentBlocks(queue, kernel, kThreads) : INT_MAX;

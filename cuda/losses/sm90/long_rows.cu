@@ -16,7 +16,11 @@ constexpr int kMaxClusterSize = 16;
 // At least two blocks share a multiprocessor, and hide each other's exchanges.
 constexpr int kMaxBytes = 108 * 1024;
 constexpr int kMinBytes = 16 * 1024;  // Shorter rows stay in the caches anyway.
-constexpr int kCopyGroups = 4;        // The first pass starts when a quarter has landed.
+
+// The first pass starts when the first of these has landed. Each costs instructions, which one
+// operand has no time for.
+template <typename Part>
+constexpr int kCopyGroups = Part::kIsPair ? 4 : 2;
 
 struct Params {
   Problem problem;
@@ -91,7 +95,7 @@ class Cells {
   template <typename Visit>
   __device__ void ForEachGroup(Visit visit) const {
 #pragma unroll 1
-    for (int group = 0; group < kCopyGroups; ++group) {
+    for (int group = 0; group < kCopyGroups<Part>; ++group) {
       const int begin = group * params_.group_size;
       visit(begin + ptx::Opaque(threadIdx.x) * N,
             min(begin + params_.group_size, params_.part_size));
@@ -153,9 +157,10 @@ struct FirstIds {
       ptx::CopyAsync<4>(ptx::ToShared(Ids() + slot), p.teacher_ids + row * p.listed + slot);
   }
 
+  template <typename Part>
   __device__ static int Take(const Problem& p) {
     const int slot = ptx::Opaque(threadIdx.x);
-    ptx::WaitForCopies<kCopyGroups - 1>();
+    ptx::WaitForCopies<kCopyGroups<Part> - 1>();
     return slot < p.listed ? Ids()[slot] : -1;
   }
 
@@ -231,11 +236,11 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<Row>)
     Row row(p, row_index, scalars);
     typename Row::Moments moments;
     if constexpr (kHasList)
-      row.LoadList(FirstIds::Take(p), team),
+      row.LoadList(FirstIds::Take<Part>(p), team),
           row.Mark(moments, team, part_of(row_index).first_class);
     cells.ForEachGroup([&, part = part_of(row_index)](int index, int end) {
       constexpr int kStride = Cells<Part>::kStride;
-      ptx::WaitForCopies<kCopyGroups - 1>();
+      ptx::WaitForCopies<kCopyGroups<Part> - 1>();
       cells.MaskOutside(part.span, index, end);
 #pragma unroll 1
       for (; kPlain && index + kStride < end; index += 2 * kStride)
@@ -291,8 +296,9 @@ cudaError_t LaunchTyped(const Problem& p, const Queue& queue) {
   int size = 2;
   while (!Fits(p, size)) size *= 2;
   const int part_size = p.PartSize(size);
-  const Params params{p, size, part_size,
-                      RoundUp(CeilDiv(part_size, kCopyGroups), kThreads * Row::N)};
+  const Params params{
+      p, size, part_size,
+      RoundUp(CeilDiv(part_size, kCopyGroups<typename Row::Part>), kThreads * Row::N)};
   auto kernel = ClusterKernel<Row>;
   if constexpr (std::is_same_v<Row, DenseRow<A, A>> && sizeof(A) < 8) {
     if (p.is_plain)

@@ -113,6 +113,11 @@ T __ldg(const T* source) {
 }
 
 template <typename T>
+void __stcs(T* destination, T value) {
+  *destination = value;
+}
+
+template <typename T>
 void __stwb(T* destination, T value) {
   *destination = value;
 }
