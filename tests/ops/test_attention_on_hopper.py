@@ -100,8 +100,8 @@ def test_a_large_head_in_a_group_that_fills_a_tile(planned):
     assert planned >= {"sm90/query_grad", "sm90/key_value_grad"}
 
 
-def test_two_sections_of_heads(planned):
-    check(400, heads=(32, 32), size=8, window=(None, 0), segment_ids=np.arange(400)[None] // 390)
+def test_two_unequal_sections_of_heads(planned):
+    check(400, heads=(37, 37), size=8, window=(None, 0), segment_ids=np.arange(400)[None] // 390)
     assert "sm90/key_value_grad" in planned
 
 

@@ -12,7 +12,7 @@
 namespace jax_ops::attention {
 
 inline constexpr int kMaxRunTiles = kWarpSize, kMaxConsumers = 4;
-inline constexpr int kEvenSectionBytes = 8 << 20;
+inline constexpr int kSectionBytes = 8 << 20;
 
 struct Schedule {
   // A tile holds whole tokens, so with a group size such as 7 its last rows are unused.
@@ -31,7 +31,7 @@ struct Schedule {
   // first, and each other goes the opposite way to the next: lengths that never jump even out the
   // blocks.
   int run_tiles, runs_per_head, runs, last_section;
-  Divisor section_heads, section_runs;
+  Divisor section_heads, last_section_heads, section_runs;
 
   Schedule() = default;
   Schedule(const AttentionArgs& args, Side own, int tile_rows, int streamed_tile_rows,
@@ -60,17 +60,23 @@ struct Schedule {
     run_tiles = consumers, runs_per_head = CeilDiv(own_tiles.value(), run_tiles);
     const int all_heads = args.batch * args.kv_heads;
     runs = all_heads * runs_per_head, blocks = std::min(runs, multiprocessors);
-    // A section takes several rounds, so that every block gets both long and short runs.
-    int count = std::min(std::max(CeilDiv(4 * blocks, runs_per_head), 16), all_heads);
-    // Runs of one length need no evening out, and so can keep to what L2 holds well.
-    if (args.left >= args.queries - 1 && args.right >= args.keys - 1 && !args.key_ranges) {
+    // A section takes two rounds or more, so that every block gets both long and short runs.
+    int count = std::max(CeilDiv(2 * blocks, runs_per_head), 16);
+    count = all_heads / std::max(all_heads / count, 1);
+    int least_last = count;
+    // Runs of one length need no evening out, and drawn ones need it only at the end. They can keep
+    // to what L2 holds well.
+    const bool is_even =
+        args.left >= args.queries - 1 && args.right >= args.keys - 1 && !args.key_ranges;
+    if (is_even || args.runs_drawn) {
       const int64_t head_bytes = int64_t{owns_rows ? args.keys : args.rows()} *
                                  (args.key.row_bytes + args.value.row_bytes);
-      count = std::min<int64_t>(count, std::max<int64_t>(kEvenSectionBytes / head_bytes, 4));
+      count = std::min<int64_t>(count, std::max<int64_t>(kSectionBytes / head_bytes, 4));
     }
-    while (all_heads % count) ++count;
+    if (is_even) least_last = count;
+    last_section = std::max(all_heads - least_last, 0) / count;
     section_heads = Divisor(count), section_runs = Divisor(count * runs_per_head);
-    last_section = all_heads / count - 1;
+    last_section_heads = Divisor(all_heads - last_section * count);
   }
 
   __device__ int Block() const { return blockIdx.x >> halves_log2; }
@@ -134,15 +140,17 @@ class RunSender {
   }
 
   __device__ Run RunAt(int index) const {
-    const auto [section, rest] = schedule_.section_runs.DivMod(index);
-    const auto [run, member] = schedule_.section_heads.DivMod(rest);
+    const int section = min(schedule_.section_runs.Divide(index), schedule_.last_section);
+    const Divisor& heads =
+        section < schedule_.last_section ? schedule_.section_heads : schedule_.last_section_heads;
+    const auto [run, member] = heads.DivMod(index - section * schedule_.section_runs.value());
     const auto [sequence, head] =
         schedule_.heads.DivMod(section * schedule_.section_heads.value() + member);
     // Under a causal mask the last queries and the first keys have the most work.
     const bool is_from_end = ((schedule_.last_section - section) & 1) != (kOwn == Side::kQueries);
     const int first = (is_from_end ? schedule_.runs_per_head - 1 - run : run) * schedule_.run_tiles;
     const int tiles = min(schedule_.run_tiles, schedule_.own_tiles.value() - first);
-    return {sequence, head, first, sequence < p_.batch ? tiles : 0};
+    return {sequence, head, first, index < schedule_.runs ? tiles : 0};
   }
 
   // What the ranges and the ids leave the own tile from index `first` on.
