@@ -16,7 +16,8 @@ __device__ inline float BackwardShift(float lse) {
 struct ScoredRows {
   const int &sequence, &head;
   int first;
-  bool any_large;  // See IsLarge.
+  bool any_large;             // See IsLarge.
+  bool is_one_group = false;  // All groups of scores have the same 16 rows, and other keys.
 };
 
 // Whether IsLarge holds for any of kCount streamed rows, whose lse or shift is in shared memory.
@@ -52,7 +53,8 @@ __device__ __forceinline__ void RebaseLargeRows(const Problem& p, const Logits& 
   // One copy of the arithmetic, fed by rotating the registers, keeps the jump over it short.
 #pragma unroll 1
   for (int element = 0; element < 8 * kGroups; ++element) {
-    const int local = kOwn == Side::kQueries ? element / 2 % 2 * 8 : element / 4 * 8 + element % 2;
+    int local = kOwn == Side::kQueries ? element / 2 % 2 * 8 : element / 4 * 8 + element % 2;
+    if (rows.is_one_group) local %= 16;
     float score = s[0][0][0];
     // Read again, because holding every shift through this would cost the usual path registers.
     if (first + local < p.rows() && IsLarge(p.lse[statistics + local])) {
@@ -103,6 +105,28 @@ __device__ __forceinline__ void SoftmaxBackward(const Problem& p, const Logits& 
   };
   ToProbabilities<kExact, kOwn, kMayHaveBias>(p, logits, rows, s, capped, add_bias, hide, shift);
   ForEachSum<kGroups>([&](int g, int j, int i) { grad[g][j][i] *= s[g][j][i]; });
+}
+
+// SoftmaxBackward for a warp whose `grad` is not ready until `await_grad()`. That may be called
+// twice. Delta is subtracted last, which shortens the step, and `between()` comes before that.
+template <Side kOwn, int kGroups>
+__device__ __forceinline__ void LateSoftmaxBackward(const Problem& p, const Logits& logits,
+                                                    const ScoredRows& rows, Scores (&s)[kGroups],
+                                                    Scores (&grad)[kGroups], auto hide, auto shift,
+                                                    auto delta, auto between, auto await_grad) {
+  const auto capped = [&] {
+    await_grad();
+    ForEachSum<kGroups>([&](int g, int j, int i) {
+      grad[g][j][i] = (grad[g][j][i] - delta(g, j, i)) * fmaf(-s[g][j][i], s[g][j][i], 1);
+    });
+  };
+  ToProbabilities<false, kOwn, false>(p, logits, rows, s, capped, NoBias(), hide, shift);
+  between();
+  await_grad();
+  const float sign = logits.capped ? 0 : -1;  // A cap has subtracted delta already.
+  ForEachSum<kGroups>([&](int g, int j, int i) {
+    grad[g][j][i] = fmaf(delta(g, j, i), sign, grad[g][j][i]) * s[g][j][i];
+  });
 }
 
 // Adds a lane's share of its rows' delta, as the sum of each probability times its gradient.

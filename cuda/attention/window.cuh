@@ -256,13 +256,10 @@ class Mask {
   // `ids_of(g)` points at a group's 16 ids.
   template <int kGroups, typename IdsOf>
   __device__ void Apply(Scores (&s)[kGroups], int first, bool mixed, IdsOf ids_of) const {
-    const auto is_clear = [&](int begin, int end) {
-      return unmasked_.begin <= begin && end <= unmasked_.end;
-    };
-    if (!mixed && is_clear(first, first + 16 * kGroups)) return;
+    if (!mixed && IsInWindow(first, 16 * kGroups)) return;
 #pragma unroll
     for (int g = 0; g < kGroups; ++g) {
-      if (kGroups > 1 && is_clear(first + 16 * g, first + 16 * g + 16)) continue;
+      if (kGroups > 1 && IsInWindow(first + 16 * g, 16)) continue;
       ForEachSum<1>([&](int, int j, int i) {
         const unsigned position = first - begin_[i / 2] + 16 * g + 8 * j + i % 2;
         if (position >= width_[i / 2]) s[g][j][i] = -kInfinity<float>;
@@ -278,18 +275,32 @@ class Mask {
   // The same for whole tiles, whose ids lie side by side at `ids()`.
   template <int kGroups, typename Ids>
   __device__ void ApplyToTile(Scores (&s)[kGroups], int first, bool has_ids, Ids ids) const {
-    bool mixed = false;
-    if (has_ids) {
-#pragma unroll
-      for (int i = 0; i < 16 * kGroups; i += 2 * kWarpSize) {
-        const auto pair = Vector<int32_t, 2>::Load(ids() + i + 2 * (LaneIndex() % (8 * kGroups)));
-        mixed |= IsMixed(pair.words[0], pair.words[1]);
-      }
-    }
+    const bool mixed = has_ids && IsTileMixed<kGroups>(ids());
     Apply(s, first, mixed, [&](int g) { return ids() + 16 * g; });
   }
 
+  // Whether that would hide nothing.
+  template <int kGroups, typename Ids>
+  __device__ bool SparesTile(int first, bool has_ids, Ids ids) const {
+    return IsInWindow(first, 16 * kGroups) && !(has_ids && IsTileMixed<kGroups>(ids()));
+  }
+
  private:
+  __device__ bool IsInWindow(int first, int count) const {
+    return unmasked_.begin <= first && first + count <= unmasked_.end;
+  }
+
+  template <int kGroups>
+  __device__ bool IsTileMixed(const int32_t* ids) const {
+    bool mixed = false;
+#pragma unroll
+    for (int i = 0; i < 16 * kGroups; i += 2 * kWarpSize) {
+      const auto pair = Vector<int32_t, 2>::Load(ids + i + 2 * (LaneIndex() % (8 * kGroups)));
+      mixed |= IsMixed(pair.words[0], pair.words[1]);
+    }
+    return mixed;
+  }
+
   Range unmasked_;
   int begin_[2];
   unsigned width_[2];

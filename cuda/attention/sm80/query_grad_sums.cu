@@ -82,18 +82,19 @@ __global__ void __launch_bounds__(kThreads) CloseKernel(const __grid_constant__ 
   const int piece = threadIdx.x % 8, quad = threadIdx.x / 8;
   const bool was_visited = tile.sums->turn > 0;
   const float scale = p.Scale(tile.sequence);
+  const bool is_tall = params.tiles.capacity == TileSums::kMostRows;
+  const auto byte_of = [&](int square) { return 16 * piece + (is_tall ? 0 : 128 * square); };
   Vector<float, 16> sums[2] = {};
 #pragma unroll
   for (int square = 0; square < 2; ++square) {
-    if (was_visited)
+    if (was_visited && byte_of(square) < p.query_grad.row_bytes)
       sums[square] = sums[square].Load(tile.sums->query_grad[square] + 512 * piece + 16 * quad);
   }
-  const bool is_tall = params.tiles.capacity == TileSums::kMostRows;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const int square = i / 2, half = i % 2;
     const int row = quad / 8 * 16 + quad % 8 + 8 * half + (is_tall ? 64 * square : 0);
-    const int byte = 16 * piece + (is_tall ? 0 : 128 * square);
+    const int byte = byte_of(square);
     float values[8];
 #pragma unroll
     for (int e = 0; e < 8; ++e) values[e] = scale * sums[square][e / 2 * 4 + 2 * half + e % 2];

@@ -173,8 +173,9 @@ class Block {
       for (int square = 0; square < 2; ++square) {
         m_.square_filled[square][adder].Wait(lap);
         const ptx::SharedAddress source = ptx::ToShared(m_.query_grad[square]);
-        turn == 0 ? ptx::StoreBytes(sums.query_grad[square], source, sizeof(m_.query_grad[0]))
-                  : ptx::AddFloats(sums.query_grad[square], source, sizeof(m_.query_grad[0]));
+        const int bytes = sizeof(float) * kTileRows * ColumnsOf(square);
+        turn == 0 ? ptx::StoreBytes(sums.query_grad[square], source, bytes)
+                  : ptx::AddFloats(sums.query_grad[square], source, bytes);
         ptx::WaitForBoxReads();
         m_.square_freed[square].Arrive();
       }
@@ -215,10 +216,18 @@ class Block {
       const float* const statistics = m_.statistics[stage.index];
       const ScoredRows rows{job_.sequence, job_.head, FirstRow(step),
                             AnyIsLarge<kRows>(statistics)};
-      Differentiate(group, rows, statistics, s, grad, [&] {
-        pairs.HideHoles(s);
-        mask.ApplyToTile(s, rows.first, HasIds(), [&] { return m_.ids[stage.index]; });
-      });
+      ptx::WaitForProducts<1>();
+      AwaitTurn(group);
+      ptx::Pin(s);
+      LateSoftmaxBackward<Side::kKeys>(
+          p_, params_.logits, rows, s, grad,
+          [&] {
+            pairs.HideHoles(s);
+            mask.ApplyToTile(s, rows.first, HasIds(), [&] { return m_.ids[stage.index]; });
+          },
+          [&](int g, int j, int i) { return ColumnScalar(statistics + 16 * g, j, i); },
+          [&](int g, int j, int i) { return ColumnScalar(statistics + kRows + 16 * g, j, i); },
+          [&] { ptx::Pin(s), PassTurn(group); }, [&] { ptx::WaitForProducts(), ptx::Pin(grad); });
       const typename Mma::Weights probabilities(s), score_grads(grad);
       if (step >= 2) m_.scores_freed[step & 1].Wait(step / 2 - 1);
       score_grads.Stage(ptx::ToShared(m_.score_grads[step & 1][group]));
@@ -263,6 +272,11 @@ class Block {
   static constexpr bool kListed = Memory<Mma, kForm>::kListed;
   using Window = std::conditional_t<kListed, Ranges<Side::kKeys>, Band<Side::kKeys>>;
 
+  // Of a square's 64, those that the head may have.
+  __device__ static int ColumnsOf(int square) {
+    return square && Mma::kPanels == 2 ? Mma::kKeyColumns - kPanelColumns : kPanelColumns;
+  }
+
   __device__ bool HasIds() const { return kListed && p_.query_ids; }
   __device__ int TileRows() const { return params_.plan.tiles.rows; }
   __device__ int FirstKey(int group) const {
@@ -287,37 +301,6 @@ class Block {
   // cores wait for both at once.
   __device__ static void AwaitTurn(int group) { ptx::SyncThreads(4 + group, 2 * kWarpgroupSize); }
   __device__ static void PassTurn(int group) { ptx::ArriveAt(5 - group, 2 * kWarpgroupSize); }
-
-  // SoftmaxBackward on two batches of products. It starts when the first has ended, and subtracts
-  // delta last, between the exponentials.
-  __device__ void Differentiate(int group, const ScoredRows& rows, const float* statistics,
-                                Scores (&s)[Mma::kGroups], Scores (&grad)[Mma::kGroups],
-                                auto hide) const {
-    const auto delta = [&](int g, int j, int i) {
-      return ColumnScalar(statistics + kRows + 16 * g, j, i);
-    };
-    const auto capped = [&] {
-      ptx::WaitForProducts();
-      ptx::Pin(grad);
-      ForEachSum<Mma::kGroups>([&](int g, int j, int i) {
-        grad[g][j][i] = (grad[g][j][i] - delta(g, j, i)) * fmaf(-s[g][j][i], s[g][j][i], 1);
-      });
-    };
-    ptx::WaitForProducts<1>();
-    AwaitTurn(group);
-    ptx::Pin(s);
-    ToProbabilities<false, Side::kKeys, false>(
-        p_, params_.logits, rows, s, capped, NoBias(), hide,
-        [&](int g, int j, int i) { return ColumnScalar(statistics + 16 * g, j, i); });
-    ptx::Pin(s);
-    PassTurn(group);
-    ptx::WaitForProducts();
-    ptx::Pin(grad);
-    const float sign = params_.logits.capped ? 0 : -1;  // A cap has subtracted delta already.
-    ForEachSum<Mma::kGroups>([&](int g, int j, int i) {
-      grad[g][j][i] = fmaf(delta(g, j, i), sign, grad[g][j][i]) * s[g][j][i];
-    });
-  }
 
   __device__ static void ArriveAsWarp(ptx::Barrier& barrier) {
     __syncwarp();
@@ -361,8 +344,10 @@ class Block {
     const ptx::SharedAddress first =
         ptx::ToShared(m_.query_grad[group]) + threadIdx.x % kWarpgroupSize * 16;
 #pragma unroll
-    for (int i = 0; i < 8; ++i)
+    for (int i = 0; i < 8; ++i) {
+      if (8 * i >= ColumnsOf(group)) break;
       ptx::StoreShared(first + i * kWarpgroupSize * 16, Vector<float>::From(square[i / 2][i % 2]));
+    }
     Announce(m_.square_filled[group][static_cast<unsigned>(step) % kAdders]);
   }
 

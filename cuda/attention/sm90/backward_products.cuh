@@ -26,21 +26,21 @@ inline constexpr int kStreamedForGrads = 0, kStreamedForScores = 1;
 // Makes this block's share of the scores, and with kWithGrads of their weights' gradients. Calls
 // `meanwhile()` while the tensor cores work.
 template <bool kWithGrads, typename Pass, typename Share>
-  requires(Pass::Mma::kHalves == 1)
+  requires(Pass::Mma::kHalves == 1 && kWithGrads)
 __device__ void MultiplyPairs(Work<Pass>& work, const typename Work<Pass>::Tile& tile, Share& s,
                               Share& grad, auto meanwhile) {
   using Mma = typename Pass::Mma;
   const ptx::SharedAddress for_grads = work.Await(tile, kStreamedForGrads);
   const ptx::SharedAddress for_scores = work.Await(tile, kStreamedForScores);
   ptx::BeginProducts();
-  if (kWithGrads) Mma::StartWeightGrads(grad, work.Own(kOwnForGrads), for_grads);
+  Mma::StartWeightGrads(grad, work.Own(kOwnForGrads), for_grads);
   Mma::StartScores(s, work.Own(kOwnForScores), for_scores);
   ptx::CommitProducts();
   meanwhile();
   work.DrawDropout(tile);
   ptx::WaitForProducts();
   ptx::Pin(s);
-  if (kWithGrads) ptx::Pin(grad), work.UndoDropout(grad);
+  ptx::Pin(grad), work.UndoDropout(grad);
 }
 
 // Waits for a product over half a head, keeps this block's share, and sends the twin the other.
@@ -82,6 +82,41 @@ __device__ void MultiplyPairs(Work<Pass>& work, const typename Work<Pass>::Tile&
   } else {
     work.Await(tile, kStreamedForGrads);
     work.Twin().AddReceived(s);
+  }
+}
+
+// Makes this block's share of a tile's probabilities `s`, and with kWithGrads of their scores'
+// gradients. `meanwhile()` may complete `rows`. Frees the array for the gradients, unless
+// kKeepsArray. `shift` and `delta` take (g, j, i).
+template <bool kWithGrads, bool kKeepsArray, typename Pass, typename Share>
+__device__ __forceinline__ void Differentiate(Work<Pass>& work,
+                                              const typename Work<Pass>::Tile& tile, Share& s,
+                                              Share& grad, const ScoredRows& rows, auto meanwhile,
+                                              auto shift, auto delta) {
+  using Mma = typename Pass::Mma;
+  const auto hide = [&] { work.Hide(tile, s); };
+  if constexpr (Mma::kPanels < 4 && !kChangesWeights<Pass::kForm>) {
+    // The exponentials overlap the second product.
+    const ptx::SharedAddress for_grads = work.Await(tile, kStreamedForGrads);
+    const ptx::SharedAddress for_scores = work.Await(tile, kStreamedForScores);
+    ptx::BeginProducts();
+    Mma::StartScores(s, work.Own(kOwnForScores), for_scores);
+    ptx::CommitProducts();
+    Mma::StartWeightGrads(grad, work.Own(kOwnForGrads), for_grads);
+    ptx::CommitProducts();
+    meanwhile();
+    ptx::WaitForProducts<1>();
+    ptx::Pin(s);
+    LateSoftmaxBackward<Pass::kOwn>(
+        work.p, work.params.logits, rows, s, grad, hide, shift, delta, [&] { ptx::Pin(s); },
+        [&] { ptx::WaitForProducts(), ptx::Pin(grad); });
+    if (!kKeepsArray) work.Free(tile, kStreamedForGrads);
+  } else {
+    MultiplyPairs<kWithGrads>(work, tile, s, grad, meanwhile);
+    if (!kKeepsArray) work.Free(tile, kStreamedForGrads);
+    SoftmaxBackward<false, Pass::kOwn, kChangesWeights<Pass::kForm>>(
+        work.p, work.params.logits, rows, s, grad, hide, shift, delta,
+        [&] { work.AddBias(tile, s); });
   }
 }
 

@@ -12,6 +12,8 @@ namespace {
 template <typename Mma, Form kForm, int kConsumers>
 struct QueryGradPass : BackwardPass<Mma, kForm, Side::kQueries, kConsumers> {
   static constexpr int kOwnArrays = 2, kResults = 1;
+  // A warpgroup that runs on holds a slot, past which the stream could not skip far.
+  static constexpr bool kRunsOn = kForm == Form::kUsual && Mma::kPanels < 4;
 
   // This lane's share of each row's sum of out * out_grad. Shared memory has no room for out.
   __device__ static void AddOutDots(const Work<QueryGradPass>& work, float (&dots)[2]) {
@@ -96,6 +98,46 @@ struct QueryGradPass : BackwardPass<Mma, kForm, Side::kQueries, kConsumers> {
     if (p.query_pass == QueryPass::kDeltaOnly) return;
 
     typename Mma::KeySums query_grad;
+    if (kRunsOn && work.params.stores[0] && !refines) {
+      AddWithoutWaiting(work, rows, shift, delta, query_grad);
+    } else {
+      Add(work, rows, shift, delta, query_grad);
+    }
+    query_grad.Scale(p.Scale(work.job().sequence));
+    work.FinishReading();
+    query_grad.Stage(work.Own(0));
+  }
+
+  // The next tile's products follow a tile's last one at once.
+  __device__ static void AddWithoutWaiting(Work<QueryGradPass>& work, const ScoredRows& rows,
+                                           const float (&shift)[2], const float (&delta)[2],
+                                           auto& query_grad) {
+    if constexpr (kRunsOn) {
+      auto tile = work.FirstTile(), last = tile;
+      for (int left = work.tiles; left > 0; --left, last = tile, tile = work.After(tile)) {
+        Scores s[Mma::kGroups], grad[Mma::kGroups];
+        const auto free_last = [&] {
+          ptx::WaitForProducts<2>();
+          if (left < work.tiles) work.Free(last, kStreamedForScores);
+        };
+        Differentiate</*kWithGrads=*/true, /*kKeepsArray=*/false>(
+            work, tile, s, grad, rows, free_last, [&](int, int, int i) { return shift[i / 2]; },
+            [&](int, int, int i) { return delta[i / 2]; });
+        const typename Mma::Weights weights(grad);
+        query_grad.Pin();
+        ptx::BeginProducts();
+        query_grad.StartAdd(weights, work.Address(tile, kStreamedForScores));
+        ptx::CommitProducts();
+      }
+      ptx::WaitForProducts();
+      query_grad.Pin();
+      if (work.tiles > 0) work.Free(last, kStreamedForScores);
+    }
+  }
+
+  __device__ static void Add(Work<QueryGradPass>& work, const ScoredRows& rows,
+                             const float (&shift)[2], const float (&delta)[2], auto& query_grad) {
+    const bool refines = work.p.query_pass == QueryPass::kGradientOnly;
     auto tile = work.FirstTile();
     for (int left = work.tiles; left > 0; --left, tile = work.After(tile)) {
       if (!work.params.stores[0] || !work.Enter(tile)) {
@@ -103,12 +145,9 @@ struct QueryGradPass : BackwardPass<Mma, kForm, Side::kQueries, kConsumers> {
         continue;
       }
       typename Work<QueryGradPass>::Share s, grad;
-      MultiplyPairs<true>(work, tile, s, grad, [] {});
-      work.Free(tile, kStreamedForGrads);
-      SoftmaxBackward<false, Side::kQueries, kChangesWeights<kForm>>(
-          p, work.params.logits, rows, s, grad, [&] { work.Hide(tile, s); },
-          [&](int, int, int i) { return shift[i / 2]; },
-          [&](int, int, int i) { return delta[i / 2]; }, [&] { work.AddBias(tile, s); });
+      Differentiate</*kWithGrads=*/true, /*kKeepsArray=*/false>(
+          work, tile, s, grad, rows, [] {}, [&](int, int, int i) { return shift[i / 2]; },
+          [&](int, int, int i) { return delta[i / 2]; });
       // With this written out twice, ptxas takes the warps of half a head for divergent.
 #pragma unroll 1
       for (bool is_last = !refines;; is_last = true) {
@@ -124,9 +163,6 @@ struct QueryGradPass : BackwardPass<Mma, kForm, Side::kQueries, kConsumers> {
       }
       work.Free(tile, kStreamedForScores);
     }
-    query_grad.Scale(p.Scale(work.job().sequence));
-    work.FinishReading();
-    query_grad.Stage(work.Own(0));
   }
 };
 
@@ -148,16 +184,10 @@ struct KeyValueGradPass : BackwardPass<Mma, kForm, Side::kKeys, kConsumers> {
       typename Work<KeyValueGradPass>::Share s, grad;
       if (!kKeyGrad) memset(grad, 0, sizeof(grad));
       ScoredRows rows{work.job().sequence, work.job().head, tile.first + 16 * work.FirstOfShare()};
-      MultiplyPairs<kKeyGrad>(work, tile, s, grad,
-                              [&] { rows.any_large = work.HasLargeRows(tile); });
-      if (!kValueGrad) work.Free(tile, kStreamedForGrads);
-      SoftmaxBackward<false, Side::kKeys, kChangesWeights<kForm>>(
-          work.p, work.params.logits, rows, s, grad, [&] { work.Hide(tile, s); },
-          [&](int g, int j, int i) {
-            return BackwardShift(work.Statistic(tile, ScalarLayout::kLse, g, j, i));
-          },
-          [&](int g, int j, int i) { return work.Statistic(tile, ScalarLayout::kDelta, g, j, i); },
-          [&] { work.AddBias(tile, s); });
+      Differentiate<kKeyGrad, kValueGrad>(
+          work, tile, s, grad, rows, [&] { rows.any_large = work.HasLargeRows(tile); },
+          [&](int g, int j, int i) { return work.Shift(tile, g, j, i); },
+          [&](int g, int j, int i) { return work.Statistic(tile, ScalarLayout::kDelta, g, j, i); });
       work.Drop(s);
       const typename Work<KeyValueGradPass>::ShareWeights probabilities(kValueGrad ? s : grad),
           score_grads(kKeyGrad ? grad : s);

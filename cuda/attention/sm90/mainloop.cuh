@@ -98,10 +98,26 @@ class Work {
     for (int array = 0; array < 2; ++array) Await(tile, array), Free(tile, array);
   }
 
+  // Calls `visit(tile)` for each tile that is not all holes, and skips the others.
+  __device__ __forceinline__ void ForEachTile(auto visit) {
+    Tile tile = FirstTile();
+    for (int left = tiles; left > 0; --left, tile = After(tile)) {
+      if (!Enter(tile)) {
+        Skip(tile);
+        continue;
+      }
+      visit(tile);
+    }
+  }
+
   // The statistic at `offset`, for the streamed row of score [g][j][i] of the share.
   __device__ float Statistic(const Tile& tile, int offset, int g, int j, int i) const {
     return ColumnScalar(pipeline_.StreamedScalars(tile.load) + offset + 64 * (FirstOfShare() + g),
                         j, i);
+  }
+
+  __device__ float Shift(const Tile& tile, int g, int j, int i) const {
+    return BackwardShift(Statistic(tile, ScalarLayout::kLse, g, j, i));
   }
 
   // Reading this again spares registers.
@@ -151,6 +167,10 @@ class Work {
     const int first = 16 * FirstOfShare();
     pairs_.HideHoles(s);
     mask_.ApplyToTile(s, tile.first + first, ReadsIds(), [&] { return Ids(tile) + first; });
+  }
+  // In the usual form.
+  __device__ bool HidesNothing(const Tile& tile) const {
+    return mask_.template SparesTile<kShare>(tile.first, ReadsIds(), [&] { return Ids(tile); });
   }
   // For the tile's groups from `first` on, in a pass that is told which windows need their ids.
   template <int kCount>
