@@ -29,6 +29,7 @@ cudaError_t LaunchVisits(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchOnePassBackward(const AttentionArgs& args, const Queue& queue);
 
 cudaError_t LaunchMaskTiles(const AttentionArgs& args, const Queue& queue);
+bool SuitsLongTiles(const AttentionArgs& args);  // Of 128 keys, in the next.
 cudaError_t LaunchHopperForward(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchHopperPagedForward(const DecodeArgs& args, const Queue& queue);
 cudaError_t LaunchBadPages(const DecodeArgs& args, const Queue& queue);

@@ -13,7 +13,8 @@ constexpr int kLeastSkippingWindow = 256;
 constexpr int kLeastOnePassWindow = 1024;
 // Hopper's two passes are quicker, so they last longer where a row sees only part of the window:
 // half of a causal sequence, or one of the documents that are packed into it.
-constexpr int kLeastOnePassTriangle = 1536, kLeastOnePassPackedWindow = 16384;
+constexpr int kLeastOnePassTriangle = 1536, kLongestShortPacking = 8192;
+constexpr int kLeastLongTileWindow = 1000;
 constexpr int kLeastWideWindow = 512;
 constexpr int kMostDecodeQueries = 16, kLeastDecodeKeys = 128;
 
@@ -84,11 +85,13 @@ bool SuitsOnePass(const AttentionArgs& args) {
          WindowSize(args) >= kLeastOnePassWindow;
 }
 
-bool SuitsHopperOnePass(const AttentionArgs& args) {
+bool SuitsHopperOnePass(const AttentionArgs& args, const Device& device) {
+  if (!SuitsOnePass(args) || (args.IsTriangle() && args.keys < kLeastOnePassTriangle)) return false;
   const bool is_packed = args.query_ids && args.queries == args.keys && !args.IsGeneral();
-  return SuitsOnePass(args) &&
-         (is_packed ? WindowSize(args) >= kLeastOnePassPackedWindow
-                    : !args.IsTriangle() || args.keys >= kLeastOnePassTriangle);
+  // The two passes draw their work ahead of time, and so cannot even out a few unequal documents.
+  const int64_t blocks = int64_t{args.batch} * args.kv_heads * CeilDiv(args.keys, kSummedBlockKeys);
+  const bool is_uneven = args.group > 1 && blocks < 4 * device.multiprocessors;
+  return !is_packed || is_uneven || WindowSize(args) > kLongestShortPacking;
 }
 
 bool SuitsPairs(const AttentionArgs& args) {
@@ -135,6 +138,14 @@ cudaError_t LaunchOnePass(Launcher pass, const AttentionArgs& args, const Queue&
 
 }  // namespace
 
+// They run faster, but waste more at a window's edges, and packed documents may be short.
+bool attention::SuitsLongTiles(const AttentionArgs& args) {
+  if (args.ChangesWeights()) return false;
+  if (args.query_ids && args.right == 0)
+    return args.head_size() > 64 && WindowSize(args) > kLongestShortPacking;
+  return WindowSize(args) / (args.IsTriangle() ? 2 : 1) >= kLeastLongTileWindow;
+}
+
 AttentionWorkspace PlanAttentionWorkspace(const AttentionArgs& args, const Device& device) {
   if (!RunsOnHopper(args, device)) {
     const bool is_backward = args.out_grad.data, is_one_pass = IsWide(args) && SuitsOnePass(args);
@@ -145,7 +156,7 @@ AttentionWorkspace PlanAttentionWorkspace(const AttentionArgs& args, const Devic
   }
   return {.splits = 1,
           .has_id_bounds = args.query_ids && args.left + args.right >= kLeastSkippingWindow,
-          .has_tile_sums = SuitsHopperOnePass(args),
+          .has_tile_sums = SuitsHopperOnePass(args, device),
           .has_mask_tiles = args.mask.whole.data != nullptr,
           // The two blocks that share a larger head would draw different ones.
           .draws_runs = args.head_size() <= kMaxUsualHeadSize};

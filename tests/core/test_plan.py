@@ -313,13 +313,21 @@ def test_only_a_wide_window_reserves_the_one_pass_backwards_sums(cuda, gpu, port
 
 @pytest.mark.parametrize(
     ("tokens", "is_packed", "is_one_pass"),
-    [(1535, False, False), (1536, False, True), (16383, True, False), (16384, True, True)],
+    [(1535, False, False), (1536, False, True), (8192, True, False), (8193, True, True)],
 )
 def test_rows_that_see_part_of_the_window_need_a_wider_one(cuda, tokens, is_packed, is_one_pass):
     ids = np.arange(tokens) // 1000 if is_packed else None
     attend = bind(jax_ops.sliding_window_attention, window=(None, 0), segment_ids=ids)
     text = lower(cuda, train(attend), *[shaped(tokens, 2, 64)] * 3, gpu="H100")[0]
     assert ("tile_records" in text) == is_one_pass
+
+
+@pytest.mark.parametrize(("batch", "is_one_pass"), [(8, True), (9, False)])
+def test_few_packed_rows_of_grouped_heads_take_one_pass(cuda, batch, is_one_pass):
+    ids = np.tile(np.arange(4096) // 1000, (batch, 1))
+    attend = bind(jax_ops.sliding_window_attention, window=(None, 0), segment_ids=ids)
+    shapes = [shaped(batch, 4096, heads, 64) for heads in (8, 2, 2)]
+    assert ("tile_records" in lower(cuda, train(attend), *shapes, gpu="H100")[0]) == is_one_pass
 
 
 def test_a_saved_program_reserves_them_at_a_symbolic_length(cuda):

@@ -69,6 +69,10 @@ def test_long_runs(heads, kv_heads, window, size):
     check(2, 2500, heads, kv_heads, size, window=window)
 
 
+def test_a_prime_number_of_heads_in_several_sections():
+    check(97, 700, 2, 1, 128, window=(None, 0))
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("left", [300, None])
 @pytest.mark.parametrize(("size", "value_size"), [(72, 80), (96, 96), (192, 128), (136, 8)])
@@ -78,13 +82,14 @@ def test_heads_that_end_inside_a_panel(size, value_size, left, dtype):
 
 
 @pytest.mark.parametrize("size", [64, 96, 128, 256, 512])
-@pytest.mark.parametrize("order", ["packed", "shuffled"])
-def test_skipping_other_documents(order, size):
+@pytest.mark.parametrize(("order", "heads"), [("packed", 12), ("packed", 4), ("shuffled", 4)])
+def test_skipping_other_documents(order, heads, size):
+    """So few keys with a group take Hopper's one pass, and without one its two."""
     rng = np.random.default_rng(0)
     ids = np.cumsum(rng.random((2, 3000)) < 1 / 400, axis=1)
     if order == "shuffled":  # Documents that come back, and padding in the middle.
         ids = rng.integers(-1, 3, 100)[ids]
-    check(2, 3000, 12, 4, size, window=(2000, 900), segment_ids=ids)
+    check(2, 3000, heads, 4, size, window=(2000, 900), segment_ids=ids)
 
 
 # Windows of 1,024 keys take the one-pass backward, as test_faults.py confirms.

@@ -81,15 +81,13 @@ struct ForwardPass : ForwardBase<Mma, kForm, kPaged> {
       ptx::CommitProducts();
       work.DrawDropout(tile);
     };
-    const auto finish_scores = [&](const Tile& tile) {
+    const auto weigh = [&](const Tile& tile, bool is_first) {
       ptx::Pin(s);
       work.AddOtherHalf(s);
       work.params.logits.template Transform<false>(s, work.job().sequence);
       work.AddBias(tile, s);
       work.Hide(tile, s);
       work.Free(tile, kKeys);
-    };
-    const auto weigh = [&](bool is_first) {
       shrinks = softmax.Update<false>(s, work.params.logits, shrink, is_first);
       // Or the compiler would add them up later, and keep the weights in float32 until then.
       for (float& sum : softmax.sum) sum = BitCast<float>(ptx::Opaque(BitCast<int>(sum)));
@@ -118,22 +116,29 @@ struct ForwardPass : ForwardBase<Mma, kForm, kPaged> {
       }
       start_scores(tile);
       ptx::WaitForProducts();
-      finish_scores(tile);
-      typename Mma::Weights weights;
-      if (is_settled &&
-          softmax.TryWeigh<typename Mma::T>(s, work.params.logits, weights.fragments)) {
+      // Most tiles need no mask and no new shift. A loop of their own spares them all its jumps.
+      for (; kTries && is_settled && work.HidesNothing(tile); ptx::WaitForProducts()) {
+        ptx::Pin(s);
+        typename Mma::Weights weights;
+        if (!softmax.TryWeigh<typename Mma::T>(s, work.params.logits, weights.fragments)) break;
+        work.Free(tile, kKeys);
         shrinks = false;
-      } else {
-        weigh(left == work.tiles);
-        weights = typename Mma::Weights(s);
-        is_settled = kTries && softmax.IsSettled(work.params.logits);
+        start_adding(tile, weights);
+        finish_adding(tile);
+        if (--left == 0) break;
+        start_scores(tile = work.After(tile));
       }
+      if (left == 0) break;
+      weigh(tile, left == work.tiles);
+      is_settled =
+          kTries && !work.params.logits.transformed && softmax.IsSettled(work.params.logits);
+      typename Mma::Weights weights(s);
       for (; kOverlaps && left > 1; --left, tile = work.After(tile)) {
         work.Enter(work.After(tile));
         start_scores(work.After(tile));
         start_adding(tile, weights);
         ptx::WaitForProducts<1>();
-        finish_scores(work.After(tile)), weigh(false);
+        weigh(work.After(tile), false);
         finish_adding(tile);
         ptx::Pin(s);
         weights = typename Mma::Weights(s);
@@ -248,14 +253,9 @@ cudaError_t LaunchHopperForward(const AttentionArgs& args, const Queue& queue) {
       if (KeyReach(args, Narrow::kHalfTile) <= Narrow::kMostStreamed)
         return launch.template operator()<Narrow>("sm90/forward_narrow");
     }
-    // Tiles of 128 keys run faster, but waste more at the window's edges. With one panel they
-    // gain too little to risk that on packed documents, which may be short.
     if constexpr (H::kPanels == 2 || (H::kPanels == 1 && kForm == Form::kUsual)) {
       using Wide = ForwardPass<WarpgroupMma<H, 8>, std::min(kForm, Form::kRanged)>;
-      const bool may_be_short = H::kPanels == 1 && args.query_ids && args.right == 0;
-      if (std::min<int64_t>(args.left + args.right, args.keys) >= 1000 && !args.ChangesWeights() &&
-          !may_be_short)
-        return launch.template operator()<Wide>();
+      if (SuitsLongTiles(args)) return launch.template operator()<Wide>();
     }
     return launch.template operator()<ForwardPass<WarpgroupMma<H>, kForm>>();
   });
