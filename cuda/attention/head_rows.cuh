@@ -15,10 +15,15 @@ template <Side kSide>
 class HeadRows {
  public:
   __device__ HeadRows(const Problem& p, const HeadArray& array, int sequence, int head)
-      : p_(p),
-        array_(array),
-        first_(static_cast<char*>(array.data) + sequence * array.sequence_bytes +
-               head * p.PerToken<kSide>() * array.row_bytes) {}
+      : HeadRows(p, array,
+                 static_cast<char*>(array.data) + sequence * array.sequence_bytes +
+                     head * p.PerToken<kSide>() * array.row_bytes) {}
+
+  // `first` is Row(0).
+  __device__ HeadRows(const Problem& p, const HeadArray& array, char* first)
+      : p_(p), array_(array), first_(first) {}
+
+  __device__ int row_bytes() const { return array_.row_bytes; }
 
   __device__ char* Row(unsigned index, int byte = 0) const {
     const unsigned token_bytes = array_.token_bytes, row_bytes = array_.row_bytes;

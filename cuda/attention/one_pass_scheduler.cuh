@@ -22,6 +22,7 @@ struct KeyBlockPlan {
   static constexpr int64_t kCachedBytes = 36 << 20;
   // Of neighbouring blocks that are so many steps apart, the second no longer finds a tile in L2.
   static constexpr int kTooManySteps = 6;
+  static constexpr int kReversedHeads = 8;  // To a section.
 
   RowTiles tiles;
   VisitTable table;
@@ -48,11 +49,11 @@ struct KeyBlockPlan {
     alternates = is_triangle && stagger >= kTooManySteps;
     // If the last keys go first too, each block stays behind the one before, and none queues. That
     // leaves the longest blocks for the end, which the last section cannot afford.
-    reverses = is_triangle && !alternates && cached_heads >= least_section_heads;
+    reverses = is_triangle && !alternates && cached_heads >= kReversedHeads;
 
     // Equal sections: a small last one would keep few multiprocessors busy.
     const int64_t wanted =
-        std::clamp<int64_t>(reverses ? 0 : cached_heads, least_section_heads, 64);
+        reverses ? kReversedHeads : std::clamp<int64_t>(cached_heads, least_section_heads, 64);
     const int64_t sections = std::max<int64_t>((all_heads + wanted / 2) / wanted, 1);
     section_heads = has_window ? 16 : CeilDiv(all_heads, sections);
 

@@ -8,6 +8,7 @@ from harness import HAS_GPU, assert_same_bits, crossed, kernel_results, random
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from meshes import collectives, cpu_mesh
+from test_attention_ranges import test_huge_scores as check_huge_scores
 
 import jax_ops
 
@@ -37,6 +38,12 @@ def test_one_pass(name, size, value_size, dtype, planned):
         90, 1030, size=size, value_size=value_size, dtype=dtype, **{"heads": (2, 2)} | CASES[name]
     )
     assert planned >= {"sm80/forward_wide", "sm80/backward_one_pass"}
+
+
+@pytest.mark.parametrize("size", [128, 256])
+def test_huge_scores_in_pairs_of_warps(size, planned):
+    check_huge_scores("cuda", "one-pass", "bfloat16", size, None)
+    assert planned & {"sm80/backward_one_pass", "sm80/key_value_grad_in_pairs"}
 
 
 def test_a_whole_causal_sequence_in_a_packed_array(planned):

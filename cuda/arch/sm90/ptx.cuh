@@ -38,16 +38,6 @@ __device__ inline bool IsLeader() {
   return elected;
 }
 
-// A barrier, numbered 1 to 15, for `threads` threads of the block.
-__device__ inline void SyncThreads(int barrier, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
-}
-
-// Counts towards the same barrier, and goes on.
-__device__ inline void ArriveAt(int barrier, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
-}
-
 // A warpgroup gives up registers, or takes those that others gave up.
 template <int kRegisters>
 __device__ inline void ShrinkRegisters() {

@@ -1,13 +1,13 @@
 // The two backward passes for wide windows at 16-bit head sizes over 128, where one warp's
 // registers hold neither both gradients nor both own arrays.
 //
-// A pair of warps owns 16 rows or keys. One keeps the array that gives scores, and the other the
-// one that gives their weights' gradients. They swap those through shared memory. Then one takes dK
-// and the other dV, or each half of dQ.
+// A pair of warps owns 16 rows or keys. The first keeps the array that gives scores, and hands the
+// second the slopes (slopes.cuh). The second starts the copies meanwhile, and keeps the array that
+// gives the probabilities' gradients. Then they take dV and dK, or each half of dQ.
 
 #include "attention/kernels.h"
+#include "attention/slopes.cuh"
 #include "attention/sm80/wide_tiles.cuh"
-#include "attention/softmax_backward.cuh"
 #include "common/launch.cuh"
 
 namespace jax_ops::attention {
@@ -19,14 +19,22 @@ constexpr int kOwnRows = 16 * kPairs, kGroups = 2, kRows = 16 * kGroups;
 template <Side kOwn>
 using Params = TileParams<kOwn, kOwnRows>;
 
-template <typename Mma>
+template <typename Mma, Side kOwn>
 struct Memory {
-  // Of each of two arrays, by the step's parity. The own rows pass through on their way to the
-  // registers.
-  char rows[2][2][kRows * Mma::kRowBytes];
-  Vector<float> products[2][kPairs][2 * kGroups][kWarpSize];
+  static constexpr int kStreamedBytes = kRows * Mma::Streamed::kPitch;
+
+  union {
+    char streamed[2][2][kStreamedBytes];     // By the step's parity, then array.
+    char own[2][kOwnRows * Mma::kRowBytes];  // On their way to the registers.
+  };
+  Vector<float> handed[kPairs][2 * kGroups][kWarpSize];
+  // What every step needs, here to spare registers and arithmetic.
+  char* first_streamed[2];
+  Place tile;
+  Band<kOwn> band;
+  alignas(8) Range unmasked[kPairs];
   // Of the own rows, or of the streamed ones by the step's parity.
-  float lse[kOwnRows], delta[kOwnRows];
+  alignas(16) float lse[kOwnRows], delta[kOwnRows];
   int32_t own_ids[kOwnRows], streamed_ids[2][kRows];
   static_assert(kOwnRows == 2 * kRows);
 };
@@ -34,7 +42,7 @@ struct Memory {
 template <typename Mma, Side kOwn>
 class Block {
  public:
-  __device__ Block(const Params<kOwn>& params, Memory<Mma>& memory)
+  __device__ Block(const Params<kOwn>& params, Memory<Mma, kOwn>& memory)
       : params_(params),
         p_(params.problem),
         m_(memory),
@@ -48,23 +56,26 @@ class Block {
     if (kOwnsRows && !p_.query_grad.data) met.end = 0;
     LoadOwnRows();
     sums_.Clear();
-    CopyStage({met.begin, met.end}, 0);
+    if (role_) CopyStage({met.begin, met.end}, 0);
 #pragma unroll 1
     for (int first = met.begin, stage = 0; first < met.end; first += kRows, stage ^= 1) {
       ptx::CommitCopies(), ptx::WaitForCopies();
       __syncthreads();  // These rows have landed, and the last step has ended in every warp.
-      if (first + kRows < met.end) CopyStage({first + kRows, met.end}, stage ^ 1);
-      Multiply(stage);
-      __syncthreads();  // The products are written.
-#pragma unroll 1
-      for (int g = 0; g < kGroups; ++g) AddGroup(stage, g, first + 16 * g);
+      if (role_ && first + kRows < met.end) CopyStage({first + kRows, met.end}, stage ^ 1);
+      Scores s[kGroups];
+      Multiply(s, stage);
+      role_ ? ToScoreGrads(s, stage) : ToWeights(s, stage, first);
+      const char* const streamed = m_.streamed[stage][!kOwnsRows && !role_];
+#pragma unroll
+      for (int g = 0; g < kGroups; ++g)
+        sums_.Add(s[g], streamed + 16 * g * Mma::Streamed::kPitch + FirstColumn() * sizeof(T));
     }
     ptx::CommitCopies(), ptx::WaitForCopies();  // With no steps, the first are still in flight.
 
-    const HeadArray& result = kOwnsRows ? p_.query_grad : role_ ? p_.value_grad : p_.key_grad;
+    const HeadArray& result = kOwnsRows ? p_.query_grad : role_ ? p_.key_grad : p_.value_grad;
     if (!result.data) return;
-    const float scale = !kOwnsRows && role_ ? 1 : p_.Scale(tile_.sequence);
-    HeadRows<kOwn>(p_, result, tile_.sequence, tile_.head)
+    const float scale = !kOwnsRows && !role_ ? 1 : p_.Scale(m_.tile.sequence);
+    HeadRows<kOwn>(p_, result, m_.tile.sequence, m_.tile.head)
         .template Store<T>(sums_, place().first, {scale, scale}, FirstColumn());
   }
 
@@ -76,44 +87,53 @@ class Block {
 
   __device__ int FirstColumn() const { return kOwnsRows ? role_ * kColumns : 0; }
   __device__ Place place() const {
-    return {tile_.sequence, tile_.head, 0, ptx::Opaque(tile_.first) + 16 * pair_};
+    return {m_.tile.sequence, m_.tile.head, 0, m_.tile.first + 16 * pair_};
   }
 
-  // Starts to copy both arrays of a side, with zeros from `range.end` on and for unused rows.
-  template <Side kSide, int kCount>
-  __device__ void CopySide(const Band<kSide>& band, Range range, char* first, char* second,
-                           int32_t* ids) const {
-    constexpr bool kIsRows = kSide == Side::kQueries;
-    CopyTiles<Mma, kCount, kThreads, kSide>(
-        p_, tile_, range.begin,
-        {{kIsRows ? p_.query : p_.key, first}, {kIsRows ? p_.out_grad : p_.value, second}},
-        [&](int row) {
-          const bool exists = row < range.end - range.begin;
-          // Every streamed index is in some window.
-          if (kSide == kStreamed && !p_.query_ids) return exists;
-          return exists && !band.IsUnused(p_, tile_.sequence, range.begin + row);
-        });
-    const int row = ptx::Opaque(threadIdx.x);
-    if (row < kCount) CopyId<kSide>(p_, tile_.sequence, range.begin + row, ids + row);
+  // The array for the scores, or that for their weights' gradients.
+  template <Side kSide>
+  __device__ const HeadArray& ArrayOf(int role) const {
+    if (kSide == Side::kQueries) return role ? p_.out_grad : p_.query;
+    return role ? p_.value : p_.key;
+  }
+  template <Side kSide>
+  __device__ HeadRows<kSide> RowsOf(int role) const {
+    return {p_, ArrayOf<kSide>(role), tile_.sequence, tile_.head};
   }
 
+  // The second warps call this. Rows from `range.end` on become zeros, as does padding.
   __device__ void CopyStage(Range range, int stage) const {
-    CopySide<kStreamed, kRows>(band_.Reversed(), range, m_.rows[stage][0], m_.rows[stage][1],
-                               m_.streamed_ids[stage]);
-    if (!kOwnsRows && pair_ == 1) {
-      const int lane = ptx::Opaque(LaneIndex());
-      CopyStatistic(p_, role_ ? p_.delta : p_.lse, tile_.sequence, tile_.head, range.begin + lane,
-                    (role_ ? m_.delta : m_.lse) + stage * kRows + lane);
+    const int lane = ptx::Opaque(LaneIndex()), index = range.begin + lane;
+    const auto used = FindUsed<kStreamed, kRows>(p_, m_.tile.sequence, range.begin, range);
+    const auto copy = [&](int array) {
+      return TileCopy<kStreamed>{{p_, ArrayOf<kStreamed>(array), m_.first_streamed[array]},
+                                 m_.streamed[stage][array]};
+    };
+    CopyTiles<typename Mma::Streamed, kRows, kThreads / 2, kStreamed>(
+        range.begin, {copy(0), copy(1)}, [&](int row) { return used >> row & 1; });
+    if (pair_ == 2) CopyId<kStreamed>(p_, m_.tile.sequence, index, m_.streamed_ids[stage] + lane);
+    if (!kOwnsRows && pair_ < 2) {
+      CopyStatistic(p_, pair_ ? p_.delta : p_.lse, m_.tile.sequence, m_.tile.head, index,
+                    (pair_ ? m_.delta : m_.lse) + stage * kRows + lane);
     }
   }
 
   __device__ void LoadOwnRows() {
-    CopySide<kOwn, kOwnRows>(band_, {tile_.first, p_.Count<kOwn>()}, m_.rows[0][0], m_.rows[1][0],
-                             m_.own_ids);
+    CopyTiles<typename Mma::Own, kOwnRows, kThreads, kOwn>(
+        tile_.first, {{RowsOf<kOwn>(0), m_.own[0]}, {RowsOf<kOwn>(1), m_.own[1]}}, [&](int row) {
+          const int index = tile_.first + row;
+          return index < p_.Count<kOwn>() && !band_.IsUnused(p_, tile_.sequence, index);
+        });
+    if (threadIdx.x < kOwnRows)
+      CopyId<kOwn>(p_, tile_.sequence, tile_.first + threadIdx.x, m_.own_ids + threadIdx.x);
+    if (threadIdx.x == 0) m_.tile = tile_, m_.band = band_;
+    if (LaneIndex() == 0 && !pair_) m_.first_streamed[role_] = RowsOf<kStreamed>(role_).Row(0);
     ptx::CommitCopies(), ptx::WaitForCopies();
     __syncthreads();  // The own rows have landed.
+    if (LaneIndex() == 0 && role_) m_.unmasked[pair_] = FindUnmasked(p_, band_, place());
     if constexpr (kOwnsRows) SumDelta();
-    const ptx::SharedAddress rows = Mma::LaneOfRows(m_.rows[role_][0]) + pair_ * Mma::kGroupBytes;
+    const ptx::SharedAddress rows =
+        Mma::template LaneOfRows<typename Mma::Own>(m_.own[role_]) + pair_ * Mma::kGroupBytes;
 #pragma unroll
     for (int step = 0; step < Mma::kSteps; ++step) ptx::LoadMatrices(own_[step], rows + 32 * step);
     __syncthreads();  // They have been read.
@@ -124,13 +144,12 @@ class Block {
     constexpr int kEach = kOwnRows / kWarps;
     const HeadRows<kOwn> out(p_, p_.out, tile_.sequence, tile_.head);
     const int first = WarpIndex() * kEach, byte = 16 * LaneIndex();
-    const char* const grads = reinterpret_cast<const char*>(m_.rows[1]);
     float delta = 0;
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
       const int row = tile_.first + first + i;
       const auto value = byte < out.Bytes(row) ? Vector<T>::Load(out.Row(row, byte)) : Vector<T>{};
-      const auto grad = Vector<T>::Load(grads + (first + i) * Mma::kRowBytes + byte);
+      const auto grad = Vector<T>::Load(m_.own[1] + (first + i) * Mma::kRowBytes + byte);
       float dot = 0;
 #pragma unroll
       for (int e = 0; e < kVectorSize<T>; ++e) dot += value[e] * grad[e];
@@ -146,56 +165,71 @@ class Block {
     m_.lse[local] = exists ? p_.lse[index] : 0, m_.delta[local] = delta;
   }
 
-  __device__ void Multiply(int stage) const {
-    const ptx::SharedAddress streamed = Mma::LaneOfColumns(m_.rows[stage][role_]);
-    float sums[2 * kGroups][4] = {};
+  __device__ void Multiply(Scores (&s)[kGroups], int stage) const {
+    const ptx::SharedAddress streamed = Mma::LaneOfColumns(m_.streamed[stage][role_]);
+    memset(s, 0, sizeof(s));
 #pragma unroll
     for (int step = 0; step < Mma::kSteps; ++step) {
 #pragma unroll
       for (int g = 0; g < kGroups; ++g) {
         uint32_t b[4];
-        ptx::LoadMatrices(b, streamed + g * Mma::kGroupBytes + 32 * step);
-        Mma::MultiplyPair(sums[2 * g], sums[2 * g + 1], own_[step], b);
+        ptx::LoadMatrices(b, Mma::SquareOf(streamed, g, step));
+        Mma::MultiplyPair(s[g][0], s[g][1], own_[step], b);
       }
     }
-#pragma unroll
-    for (int i = 0; i < 2 * kGroups; ++i)
-      m_.products[role_][pair_][i][LaneIndex()] = Vector<float>::From(sums[i]);
   }
 
-  __device__ void AddGroup(int stage, int g, int first) {
-    Scores s[1], grad[1];
-#pragma unroll
-    for (int j = 0; j < 2; ++j) {
-      const Vector<float> scores = m_.products[0][pair_][2 * g + j][LaneIndex()];
-      const Vector<float> grads = m_.products[1][pair_][2 * g + j][LaneIndex()];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) s[0][j][i] = scores[i], grad[0][j][i] = grads[i];
-    }
-    const int first_row = kOwnsRows ? 16 * pair_ : stage * kRows + 16 * g;
-    const auto statistic = [&](const float* array, int j, int i) {
-      return kOwnsRows ? array[first_row + LaneIndex() / 4 + i / 2 * 8]
-                       : ColumnScalar(array + first_row, j, i);
-    };
+  // A pair has one place for what it hands over, and a barrier for each direction.
+  __device__ ptx::SharedAddress Handed() const {
+    return ptx::ToShared(&m_.handed[pair_][0][ptx::Opaque(LaneIndex())]);
+  }
+  __device__ void HandOver() const { ptx::ArriveAt(1 + pair_ + kPairs * role_, 2 * kWarpSize); }
+  __device__ void AwaitOther() const {
+    ptx::SyncThreads(1 + pair_ + kPairs * !role_, 2 * kWarpSize);
+  }
+
+  // Where the statistics of the scores' rows start, and the one for score [g][j][i].
+  __device__ int FirstRow(int stage) const { return kOwnsRows ? 16 * pair_ : stage * kRows; }
+  __device__ static float Statistic(const float* first, int g, int j, int i) {
+    return kOwnsRows ? first[LaneIndex() / 4 + i / 2 * 8] : ColumnScalar(first + 16 * g, j, i);
+  }
+
+  // The first warp's scores become the weights of its sums.
+  __device__ void ToWeights(Scores (&s)[kGroups], int stage, int first) const {
+    const float* const lse = m_.lse + FirstRow(stage);
     const ScoredRows rows{
-        tile_.sequence, tile_.head, kOwnsRows ? place().first : first,
-        __any_sync(kAllLanes, IsLarge(m_.lse[first_row + LaneIndex() % 16])) != 0};
-    SoftmaxBackward<false, kOwn>(
-        p_, params_.logits, rows, s, grad,
+        m_.tile.sequence, m_.tile.head, kOwnsRows ? place().first : first,
+        __any_sync(kAllLanes, IsLarge(lse[LaneIndex() % (kOwnsRows ? 16 : kRows)])) != 0};
+    StartSlopes<kOwn>(
+        p_, params_.logits, rows, s, [&] { return Handed(); },
         [&] {
-          HideAtEdges(p_, band_, place(), m_.own_ids + 16 * pair_, s, first,
-                      m_.streamed_ids[stage] + 16 * g);
+          if (IsUnmasked(m_.unmasked[pair_], first, kRows)) return;
+          HideAtEdges(p_, m_.band, place(), m_.own_ids + 16 * pair_, s, first,
+                      m_.streamed_ids[stage]);
         },
-        [&](int, int j, int i) { return BackwardShift(statistic(m_.lse, j, i)); },
-        [&](int, int j, int i) { return statistic(m_.delta, j, i); });
-    const int array = kOwnsRows ? 0 : role_;
-    ForEachSum<1>([&](int, int j, int i) { s[0][j][i] = array ? s[0][j][i] : grad[0][j][i]; });
-    sums_.Add(s[0], m_.rows[stage][array] + g * Mma::kGroupBytes + FirstColumn() * sizeof(T));
+        [&](int g, int j, int i) { return BackwardShift(Statistic(lse, g, j, i)); });
+    StoreSlopes(params_.logits, Handed(), s);
+    HandOver();
+    if (!kOwnsRows) return;
+    AwaitOther();
+    ForEachPiece(Handed(), s, [](ptx::SharedAddress address, float (&grads)[4]) {
+      const auto piece = ptx::LoadShared<Vector<float>>(address);
+      memcpy(grads, &piece, sizeof(piece));
+    });
+  }
+
+  __device__ void ToScoreGrads(Scores (&grad)[kGroups], int stage) const {
+    ForEachSum<kGroups>([&](int g, int j, int i) {
+      grad[g][j][i] -= Statistic(m_.delta + FirstRow(stage), g, j, i);
+    });
+    AwaitOther();
+    ApplySlopes(Handed(), grad);
+    if (kOwnsRows) StorePieces(Handed(), grad), HandOver();
   }
 
   const Params<kOwn>& params_;
   const Problem& p_;
-  Memory<Mma>& m_;
+  Memory<Mma, kOwn>& m_;
   const Place tile_;
   const int role_, pair_;
   const Band<kOwn> band_;
@@ -206,15 +240,16 @@ class Block {
 template <typename Mma, Side kOwn>
 __global__ void __launch_bounds__(kThreads, 1)
     PairsKernel(const __grid_constant__ Params<kOwn> params) {
-  Block<Mma, kOwn>(params, *reinterpret_cast<Memory<Mma>*>(DynamicSharedMemory())).Run();
+  Block<Mma, kOwn>(params, *reinterpret_cast<Memory<Mma, kOwn>*>(DynamicSharedMemory())).Run();
 }
 
 template <Side kOwn>
 cudaError_t LaunchPairs(const char* name, const AttentionArgs& args, const Queue& queue) {
-  return DispatchWideMma<256, 256>(args, [&]<typename Mma>() {
-    static_assert(sizeof(Memory<Mma>) <= kPortableSharedBytes);
+  return DispatchWideMma<256, 256>(args, [&]<typename Padded>() {
+    using Mma = typename Padded::Swizzled;
+    static_assert(sizeof(Memory<Mma, kOwn>) <= kPortableSharedBytes);
     const Params<kOwn> params(args);
-    const Grid grid{params.CountBlocks(), kThreads, sizeof(Memory<Mma>)};
+    const Grid grid{params.CountBlocks(), kThreads, sizeof(Memory<Mma, kOwn>)};
     return Launch(name, PairsKernel<Mma, kOwn>, grid, queue, params);
   });
 }

@@ -15,10 +15,11 @@ constexpr int kWarps = 4, kThreads = kWarps * kWarpSize;
 
 template <typename Mma>
 struct Memory {
+  using Rows = typename Mma::Streamed;
   static constexpr int kOwnGroups = Mma::kWidth <= 128 ? 2 : 1, kRows = 16 * kOwnGroups * kWarps;
   static constexpr int kGroups = Mma::kWidth <= 128 ? 4 : 3, kKeys = 16 * kGroups;
 
-  char query[kRows * Mma::kRowBytes], key[kKeys * Mma::kRowBytes], value[kKeys * Mma::kRowBytes];
+  char query[kRows * Rows::kPitch], key[kKeys * Rows::kPitch], value[kKeys * Rows::kPitch];
   int32_t query_ids[kRows], key_ids[kKeys];
 };
 
@@ -58,11 +59,10 @@ __device__ void MultiplyScores(Scores (&s)[kOwnGroups][kGroups], const char* que
   for (int step = 0; step < Mma::kSteps; ++step) {
     uint32_t a[kOwnGroups][4], b[4];
 #pragma unroll
-    for (int i = 0; i < kOwnGroups; ++i)
-      ptx::LoadMatrices(a[i], own + i * Mma::kGroupBytes + step * 32);
+    for (int i = 0; i < kOwnGroups; ++i) ptx::LoadMatrices(a[i], Mma::SquareOf(own, i, step));
 #pragma unroll
     for (int g = 0; g < kGroups; ++g) {
-      ptx::LoadMatrices(b, streamed + g * Mma::kGroupBytes + step * 32);
+      ptx::LoadMatrices(b, Mma::SquareOf(streamed, g, step));
 #pragma unroll
       for (int i = 0; i < kOwnGroups; ++i) Mma::MultiplyPair(s[i][g][0], s[i][g][1], a[i], b);
     }
@@ -78,7 +78,7 @@ __device__ void AddValues(RowGroup<Mma> (&rows)[kOwnGroups],
     uint32_t b[4];
 #pragma unroll
     for (int n = 0; n < Mma::kSteps; ++n) {
-      ptx::LoadMatricesTransposed(b, streamed + g * Mma::kGroupBytes + n * 32);
+      ptx::LoadMatricesTransposed(b, Mma::SquareOf(streamed, g, n));
 #pragma unroll
       for (int i = 0; i < kOwnGroups; ++i)
         Mma::MultiplyPair(rows[i].out.tiles[2 * n], rows[i].out.tiles[2 * n + 1], weights[i][g], b);
@@ -96,14 +96,16 @@ __global__ void __launch_bounds__(kThreads, 2)
   const Band<Side::kQueries> band(p, tile.sequence);
   if (threadIdx.x < M::kRows)
     CopyId<Side::kQueries>(p, tile.sequence, tile.first + threadIdx.x, m.query_ids + threadIdx.x);
-  CopyTiles<Mma, M::kRows, kThreads, Side::kQueries>(
-      p, tile, tile.first, {{p.query, m.query}},
+  using Rows = typename M::Rows;
+  CopyTiles<Rows, M::kRows, kThreads, Side::kQueries>(
+      tile.first, {{{p, p.query, tile.sequence, tile.head}, m.query}},
       [&](int row) { return tile.first + row < p.rows(); });
   const Range keys = params.FindStream(band, tile);
   // Unused keys reach only scores, and the mask replaces those.
   const auto copy_keys = [&](int first) {
-    CopyTiles<Mma, M::kKeys, kThreads, Side::kKeys>(
-        p, tile, first, {{p.key, m.key}}, [&](int key) { return key < keys.end - first; });
+    CopyTiles<Rows, M::kKeys, kThreads, Side::kKeys>(
+        first, {{{p, p.key, tile.sequence, tile.head}, m.key}},
+        [&](int key) { return key < keys.end - first; });
     if (threadIdx.x < M::kKeys)
       CopyId<Side::kKeys>(p, tile.sequence, first + threadIdx.x, m.key_ids + threadIdx.x);
   };
@@ -117,16 +119,17 @@ __global__ void __launch_bounds__(kThreads, 2)
   for (int first = keys.begin; first < keys.end; first += M::kKeys) {
     ptx::CommitCopies(), ptx::WaitForCopies();
     __syncthreads();  // The keys have landed, and the last values have been read.
-    CopyTiles<Mma, M::kKeys, kThreads, Side::kKeys>(
-        p, tile, first, {{p.value, m.value}},
+    CopyTiles<Rows, M::kKeys, kThreads, Side::kKeys>(
+        first, {{{p, p.value, tile.sequence, tile.head}, m.value}},
         [&](int key) { return (key < keys.end - first) & (!p.key_ids || m.key_ids[key] >= 0); });
     Scores s[M::kOwnGroups][M::kGroups];
     uint32_t weights[M::kOwnGroups][M::kGroups][4];
-    MultiplyScores<Mma>(s, m.query + local * Mma::kRowBytes, m.key);
+    MultiplyScores<Mma>(s, m.query + local * Rows::kPitch, m.key);
 #pragma unroll
     for (int i = 0; i < M::kOwnGroups; ++i) {
       params.logits.template Transform<false>(s[i], tile.sequence);
-      HideAtEdges(p, band, place_of(i), m.query_ids + local + 16 * i, s[i], first, m.key_ids);
+      if (!IsUnmasked(FindUnmasked(p, band, place_of(i)), first, M::kKeys))
+        HideAtEdges(p, band, place_of(i), m.query_ids + local + 16 * i, s[i], first, m.key_ids);
       float shrink[2];
       if (rows[i].softmax.template Update<false>(s[i], params.logits, shrink))
         rows[i].out.Scale(shrink);
@@ -146,7 +149,8 @@ __global__ void __launch_bounds__(kThreads, 2)
 }  // namespace
 
 cudaError_t LaunchWideForward(const AttentionArgs& args, const Queue& queue) {
-  return DispatchWideMma<64, kMaxUsualHeadSize>(args, [&]<typename Mma>() {
+  return DispatchWideMma<64, kMaxUsualHeadSize>(args, [&]<typename Padded>() {
+    using Mma = typename Padded::Swizzled;
     static_assert(sizeof(Memory<Mma>) <= kPortableSharedBytes);
     const Params<Mma> params(args);
     const Grid grid{params.CountBlocks(), kThreads, sizeof(Memory<Mma>)};

@@ -18,6 +18,7 @@ struct WarpMma {
   using T = Element;
   template <bool kIsLean>
   using LeanIf = WarpMma<T, kWidth_, kExact_, kIsLean, Layout>;
+  using Swizzled = WarpMma<T, kWidth_, kExact_, kLean, SwizzledRows>;
   static constexpr int kWidth = kWidth_;
   static constexpr bool kExact = kExact_;
   static constexpr bool kIsFloat = sizeof(T) == 4;
@@ -72,13 +73,18 @@ struct WarpMma {
   // The lane's address for a LoadMatrices on the first 16 by 16 of a group. The first is for a left
   // operand, and the second for a right one. A transposing load takes the other.
   template <typename Rows = Streamed>
-  __device__ static ptx::SharedAddress LaneOfRows(const char* group) {
-    return ptx::ToShared(group) + Rows::Offset(LaneIndex() % 16, LaneIndex() / 16 * 16);
+  __device__ static ptx::SharedAddress LaneOfRows(const char* group, unsigned lane = LaneIndex()) {
+    return ptx::ToShared(group) + Rows::Offset(lane % 16, lane / 16 * 16);
   }
   template <typename Rows = Streamed>
-  __device__ static ptx::SharedAddress LaneOfColumns(const char* group) {
-    const int lane = LaneIndex();
+  __device__ static ptx::SharedAddress LaneOfColumns(const char* group,
+                                                     unsigned lane = LaneIndex()) {
     return ptx::ToShared(group) + Rows::Offset(lane % 8 + lane / 16 * 8, lane / 8 % 2 * 16);
+  }
+
+  // From either address, on to the same place `step` squares of 16 along group `g`.
+  __device__ static ptx::SharedAddress SquareOf(ptx::SharedAddress lane, int g, int step) {
+    return Streamed::Along(lane, 32 * step) + 16 * g * Streamed::kPitch;
   }
 
   // The left operand of RowProducts.

@@ -41,47 +41,75 @@ struct TileParams {
   }
 };
 
+template <Side kSide>
 struct TileCopy {
-  const HeadArray& array;
+  HeadRows<kSide> rows;
   const char* tile;
 };
 
 // Starts to copy kRows rows from index `first` on, with zeros for each `row` that `is_used`
-// refuses.
-template <typename Mma, int kRows, int kThreads, Side kSide, int kArrays>
-__device__ void CopyTiles(const Problem& p, const Place& place, int first,
-                          const TileCopy (&copies)[kArrays], auto is_used) {
-  constexpr int kLanes = kCopyLanes<Mma>, kAtOnce = kThreads / kLanes;
-  static_assert(16 * kLanes == Mma::kDataBytes && kRows % kAtOnce == 0);
+// refuses. The first or the last kThreads of the block call this.
+template <typename Layout, int kRows, int kThreads, Side kSide, int kArrays>
+__device__ void CopyTiles(int first, const TileCopy<kSide> (&copies)[kArrays], auto is_used) {
+  constexpr int kLanes = Layout::kPitch / 32 * 2, kAtOnce = kThreads / kLanes;
+  static_assert(kLanes <= kWarpSize && kRows % kAtOnce == 0);
   // Opaque, or the compiler would keep every address in registers from tile to tile.
-  const unsigned thread = ptx::Opaque(threadIdx.x);
+  const unsigned thread = static_cast<unsigned>(ptx::Opaque(threadIdx.x)) % kThreads;
   const int own_row = thread / kLanes, byte = thread % kLanes * 16;
   bool used[kRows / kAtOnce];
 #pragma unroll
   for (int i = 0; i < kRows / kAtOnce; ++i) used[i] = is_used(own_row + i * kAtOnce);
 #pragma unroll
-  for (const auto& [array, tile] : copies) {
-    const HeadRows<kSide> rows(p, array, place.sequence, place.head);
-    const ptx::SharedAddress to = ptx::ToShared(tile) + own_row * Mma::kRowBytes + byte;
+  for (const auto& [rows, tile] : copies) {
 #pragma unroll
     for (int i = 0; i < kRows / kAtOnce; ++i) {
-      ptx::CopyAsync<16>(to + i * kAtOnce * Mma::kRowBytes,
+      // A layout repeats every 8 rows.
+      const int offset =
+          Layout::Offset(own_row + i * kAtOnce % 8, byte) + i * kAtOnce / 8 * 8 * Layout::kPitch;
+      ptx::CopyAsync<16>(ptx::ToShared(tile) + offset,
                          rows.Row(first + own_row + i * kAtOnce, byte),
-                         (byte < array.row_bytes) & used[i]);
+                         (byte < rows.row_bytes()) & used[i]);
     }
   }
 }
 
+// A bit for each of kRows rows from index `first` on: whether it lies in `range`, and is not
+// padding. The whole warp calls this.
+template <Side kSide, int kRows>
+__device__ auto FindUsed(const Problem& p, const int& sequence, int first, Range range) {
+  std::conditional_t<kRows == kWarpSize, uint32_t, uint64_t> used = 0;
+#pragma unroll
+  for (int done = 0; done < kRows; done += kWarpSize) {
+    const int index = first + done + ptx::Opaque(LaneIndex());
+    bool is_used = (range.begin <= index) & (index < range.end);
+    if (p.query_ids) {
+      const int token = p.Locate<kSide>(min(index, p.Count<kSide>() - 1)).quotient;
+      is_used &= ptx::Opaque(p.Ids<kSide>(sequence))[token] >= 0;
+    }
+    used |= static_cast<decltype(used)>(__ballot_sync(kAllLanes, is_used)) << done;
+  }
+  return used;
+}
+
+// The streamed indices whose scores with a warp's `count` own need no mask.
+template <Side kOwn>
+__device__ Range FindUnmasked(const Problem& p, const Band<kOwn>& band, const Place& place,
+                              int count = 16) {
+  const Range whole = band.Intersection(p, place.first, count);
+  return {whole.begin, !p.query_ids & (place.first + count <= p.Count<kOwn>()) ? whole.end : 0};
+}
+
+__device__ inline bool IsUnmasked(Range unmasked, int first, int count) {
+  // A vote, since ptxas would take a warp that branches on shared memory for divergent.
+  return __any_sync(kAllLanes, (unmasked.begin <= first) & (first + count <= unmasked.end));
+}
+
 // Masks a warp's scores from streamed index `first` on, and hides all of an own index past the end.
-// To spare registers, the Mask is made only where it is needed.
+// To spare registers this makes a Mask each time, so ask IsUnmasked first.
 template <Side kOwn, int kGroups>
 __device__ void HideAtEdges(const Problem& p, const Band<kOwn>& band, const Place& place,
                             const int32_t* own_ids, Scores (&s)[kGroups], int first,
                             const int32_t* streamed_ids) {
-  const Range whole = band.Intersection(p, place.first, 16);
-  if (!p.query_ids & (whole.begin <= first) & (first + 16 * kGroups <= whole.end) &
-      (place.first + 16 <= p.Count<kOwn>()))
-    return;
   Mask<kOwn> mask(p, band, place, p.query_ids,
                   [&](int index) { return own_ids[index - place.first]; });
   mask.HideMissing(p, place);

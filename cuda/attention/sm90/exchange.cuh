@@ -100,25 +100,18 @@ class Handover {
  public:
   __device__ Handover(Inbox* two, int& turn) : inbox_(two[turn & 1]), lap_(turn++ >> 1) {}
 
-  __device__ void Put(const Scores (&s)[4]) const {
-    const ptx::SharedAddress first = inbox_.FirstPiece();
+  // Each gives the lane's first piece. The first may be called again.
+  __device__ ptx::SharedAddress AwaitEmpty() const {
     inbox_.emptied.Wait(lap_ - 1);
-#pragma unroll
-    for (int i = 0; i < 8; ++i)
-      ptx::StoreShared(first + i * 16 * kWarpSize, Vector<float>::From(s[i / 2][i % 2]));
-    inbox_.filled.Arrive();
+    return inbox_.FirstPiece();
+  }
+  __device__ ptx::SharedAddress AwaitFull() const {
+    inbox_.filled.Wait(lap_);
+    return inbox_.FirstPiece();
   }
 
-  __device__ void Take(Scores (&s)[4]) const {
-    const ptx::SharedAddress first = inbox_.FirstPiece();
-    inbox_.filled.Wait(lap_);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const auto piece = ptx::LoadShared<Vector<float>>(first + i * 16 * kWarpSize);
-      memcpy(s[i / 2][i % 2], &piece, 16);
-    }
-    inbox_.emptied.Arrive();
-  }
+  __device__ void Fill() const { inbox_.filled.Arrive(); }
+  __device__ void Empty() const { inbox_.emptied.Arrive(); }
 
  private:
   Inbox& inbox_;

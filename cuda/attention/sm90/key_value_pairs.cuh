@@ -1,9 +1,10 @@
 // The pass over keys for heads of 136 to 256, where a warpgroup's registers hold only one gradient.
 //
 // Two warpgroups share 64 keys. The first makes the probabilities, and from them dV. The second
-// makes their gradients, is handed the probabilities, and makes dK. No product is made twice.
+// makes their gradients, is handed the slopes (slopes.cuh), and makes dK. No product is made twice.
 #pragma once
 
+#include "attention/slopes.cuh"
 #include "attention/sm90/backward_products.cuh"
 
 namespace jax_ops::attention {
@@ -18,22 +19,16 @@ struct KeyValuePairPass : BackwardPass<Mma, kForm, Side::kKeys, 1> {
   __device__ static void Run(PairWork& work) {
     if (work.Role() == kOwnForScores) {
       typename Mma::ValueSums value_grad;
-      ForEachTile(work, [&](const Tile& tile) { AddToValueGrad(work, tile, value_grad); });
+      work.ForEachTile([&](const Tile& tile) { AddToValueGrad(work, tile, value_grad); });
       work.FinishReading();
       value_grad.Stage(work.Own(kOwnForScores));
     } else {
       typename Mma::KeySums key_grad;
-      ForEachTile(work, [&](const Tile& tile) { AddToKeyGrad(work, tile, key_grad); });
+      work.ForEachTile([&](const Tile& tile) { AddToKeyGrad(work, tile, key_grad); });
       key_grad.Scale(work.p.Scale(work.job().sequence));
       work.FinishReading();
       key_grad.Stage(work.Own(kOwnForGrads));
     }
-  }
-
-  __device__ static void ForEachTile(PairWork& work, auto step) {
-    Tile tile = work.FirstTile();
-    for (int left = work.tiles; left > 0; --left, tile = work.After(tile))
-      work.Enter(tile) ? step(tile) : work.Skip(tile);
   }
 
   __device__ static void AddToValueGrad(PairWork& work, const Tile& tile, auto& value_grad) {
@@ -44,23 +39,22 @@ struct KeyValuePairPass : BackwardPass<Mma, kForm, Side::kKeys, 1> {
     ptx::CommitProducts();
     const ScoredRows rows{work.job().sequence, work.job().head, tile.first,
                           work.HasLargeRows(tile)};
-    // What takes a probability's gradient, less delta, to the score's.
-    Scores slopes[Mma::kGroups];
-    ForEachSum<Mma::kGroups>([&](int g, int j, int i) { slopes[g][j][i] = 1; });
     ptx::WaitForProducts();
     ptx::Pin(s);
-    SoftmaxBackward<false, Side::kKeys>(
-        work.p, work.params.logits, rows, s, slopes, [&] { work.Hide(tile, s); },
-        [&](int g, int j, int i) {
-          return BackwardShift(work.Statistic(tile, ScalarLayout::kLse, g, j, i));
-        },
-        [](int, int, int) { return 0.f; });
+    const Handover partner = work.Partner();
+    StartSlopes<Side::kKeys>(
+        work.p, work.params.logits, rows, s, [&] { return partner.AwaitEmpty(); },
+        [&] { work.Hide(tile, s); },
+        [&](int g, int j, int i) { return work.Shift(tile, g, j, i); });
     work.Free(tile, kStreamedForScores);
-    Add(work, tile, kStreamedForGrads, s, value_grad, [&] { work.Partner().Put(slopes); });
+    Add(work, tile, kStreamedForGrads, s, value_grad, [&] {
+      StoreSlopes(work.params.logits, partner.AwaitEmpty(), s);
+      partner.Fill();
+    });
   }
 
   __device__ static void AddToKeyGrad(PairWork& work, const Tile& tile, auto& key_grad) {
-    Scores grad[Mma::kGroups], slopes[Mma::kGroups];
+    Scores grad[Mma::kGroups];
     const ptx::SharedAddress cotangent = work.Await(tile, kStreamedForGrads);
     ptx::BeginProducts();
     Mma::StartWeightGrads(grad, work.Own(kOwnForGrads), cotangent);
@@ -69,11 +63,12 @@ struct KeyValuePairPass : BackwardPass<Mma, kForm, Side::kKeys, 1> {
     ptx::WaitForProducts();
     ptx::Pin(grad);
     work.Free(tile, kStreamedForGrads);
-    work.Partner().Take(slopes);
     ForEachSum<Mma::kGroups>([&](int g, int j, int i) {
       grad[g][j][i] -= work.Statistic(tile, ScalarLayout::kDelta, g, j, i);
-      grad[g][j][i] *= slopes[g][j][i];
     });
+    const Handover partner = work.Partner();
+    ApplySlopes(partner.AwaitFull(), grad);
+    partner.Empty();
     Add(work, tile, kStreamedForScores, grad, key_grad, [] {});
   }
 

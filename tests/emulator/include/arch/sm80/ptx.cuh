@@ -6,6 +6,9 @@
 
 namespace jax_ops::ptx {
 
+using emulator::ArriveAt;
+using emulator::SyncThreads;
+
 using SharedAddress = uint32_t;
 
 inline SharedAddress ToShared(const void* pointer) {

@@ -5,10 +5,8 @@
 
 namespace jax_ops::ptx {
 
-using emulator::ArriveAt;
 using emulator::ClusterRank;
 using emulator::SyncCluster;
-using emulator::SyncThreads;
 
 inline SharedAddress InBlock(int rank, SharedAddress address) { return address | rank << 24; }
 

@@ -1,0 +1,71 @@
+// The parameters and the shared memory of the portable one-pass backward.
+#pragma once
+
+#include "attention/one_pass_scheduler.cuh"
+#include "attention/sm80/wide_tiles.cuh"
+
+namespace jax_ops::attention::one_pass {
+
+inline constexpr int kWarps = kSummedBlockKeys / 16, kThreads = kWarps * kWarpSize;
+
+struct Params {
+  Problem problem;
+  Logits logits;
+  KeyBlockPlan plan;
+};
+
+// What the block's steps need. It stays in shared memory, to spare registers and arithmetic.
+struct Job {
+  KeyBlock keys;
+  Band<Side::kKeys> band;
+  alignas(16) Range met;
+  TileSums* sums;
+  char *query, *out_grad;
+
+  __device__ Job(const Params& params, int ticket)
+      : keys(params.problem, params.plan, ticket, params.problem.visits),
+        band(params.problem, keys.sequence) {
+    const Problem& p = params.problem;
+    met = band.Union(p, keys.index * kSummedBlockKeys, kSummedBlockKeys);
+    sums = params.plan.tiles.Of(p, keys.sequence, keys.head);
+    query = HeadRows<Side::kQueries>(p, p.query, keys.sequence, keys.head).Row(0);
+    out_grad = HeadRows<Side::kQueries>(p, p.out_grad, keys.sequence, keys.head).Row(0);
+  }
+
+  __device__ int FirstKey() const { return keys.index * kSummedBlockKeys; }
+  __device__ Place PlaceOf(int key) const {
+    return {keys.sequence, keys.head, 0, FirstKey() + key};
+  }
+};
+
+template <typename Mma>
+struct Memory {
+  static constexpr int kRows = TileSums::kSquare / Mma::kWidth;  // To a step.
+  static constexpr bool kHasPairs = Mma::kWidth > 64;            // See one_pass_keys.cuh.
+  using Rows = typename Mma::Streamed;
+  // One for each key.
+  using ScoreRows = std::conditional_t<kHasPairs, SwizzledRows<2 * kRows>, PaddedRows<2 * kRows>>;
+
+  struct alignas(128) Stage {
+    char query[kRows * Rows::kPitch], out_grad[kRows * Rows::kPitch];
+    float shift[kRows], delta[kRows];
+    int32_t ids[kRows];
+  };
+
+  char key[kSummedBlockKeys * Rows::kPitch];
+  Stage stages[2];  // Each of these is by the step's parity.
+  char score_grads[2][kSummedBlockKeys * ScoreRows::kPitch];
+  Vector<float> slopes[kHasPairs ? kWarps : 1][4][kWarpSize];  // By pair, then group of rows.
+  int32_t key_ids[kSummedBlockKeys];
+  int ticket;
+  Job job;
+  Range unmasked[kWarps];
+  Visit visits[4];  // A ring, from the one whose turn ends to the one that is being found.
+  int distance;     // See KeyBlock::FindVisit.
+
+  // The values pass through here on their way to the registers.
+  __device__ char* value() { return reinterpret_cast<char*>(stages + 1); }
+  static_assert(sizeof(Stage) + sizeof(score_grads) >= sizeof(key));
+};
+
+}  // namespace jax_ops::attention::one_pass
