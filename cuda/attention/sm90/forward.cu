@@ -116,23 +116,20 @@ struct ForwardPass : ForwardBase<Mma, kForm, kPaged> {
       }
       start_scores(tile);
       ptx::WaitForProducts();
-      // Most tiles need no mask and no new shift. A loop of their own spares them all its jumps.
-      for (; kTries && is_settled && work.HidesNothing(tile); ptx::WaitForProducts()) {
-        ptx::Pin(s);
-        typename Mma::Weights weights;
-        if (!softmax.TryWeigh<typename Mma::T>(s, work.params.logits, weights.fragments)) break;
+      ptx::Pin(s);
+      // Most tiles need no mask and no new shift. Each warp decides that alone, so no product may
+      // stand in either branch: a warpgroup must start its products at one instruction.
+      typename Mma::Weights weights;
+      if (is_settled && work.HidesNothing(tile) &&
+          softmax.TryWeigh<typename Mma::T>(s, work.params.logits, weights.fragments)) {
         work.Free(tile, kKeys);
         shrinks = false;
-        start_adding(tile, weights);
-        finish_adding(tile);
-        if (--left == 0) break;
-        start_scores(tile = work.After(tile));
+      } else {
+        weigh(tile, left == work.tiles);
+        weights = typename Mma::Weights(s);
+        is_settled =
+            kTries && !work.params.logits.transformed && softmax.IsSettled(work.params.logits);
       }
-      if (left == 0) break;
-      weigh(tile, left == work.tiles);
-      is_settled =
-          kTries && !work.params.logits.transformed && softmax.IsSettled(work.params.logits);
-      typename Mma::Weights weights(s);
       for (; kOverlaps && left > 1; --left, tile = work.After(tile)) {
         work.Enter(work.After(tile));
         start_scores(work.After(tile));
