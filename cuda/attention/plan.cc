@@ -143,7 +143,8 @@ bool attention::SuitsLongTiles(const AttentionArgs& args) {
   if (args.ChangesWeights()) return false;
   if (args.query_ids && args.right == 0)
     return args.head_size() > 64 && WindowSize(args) > kLongestShortPacking;
-  return WindowSize(args) / (args.IsTriangle() ? 2 : 1) >= kLeastLongTileWindow;
+  const int diagonal_cost = args.head_size() > 64 ? 2 : 4;
+  return WindowSize(args) / (args.IsTriangle() ? diagonal_cost : 1) >= kLeastLongTileWindow;
 }
 
 AttentionWorkspace PlanAttentionWorkspace(const AttentionArgs& args, const Device& device) {

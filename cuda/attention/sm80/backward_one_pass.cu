@@ -34,7 +34,7 @@ class Block {
     ptx::CommitCopies(), ptx::WaitForCopies();
     __syncthreads();  // The keys and the values have landed, and the first visits are known.
     if (steps > 0 && Copies()) CopyStage(0);
-    if (steps > 0 && threadIdx.x == 0) AwaitTurn(0);
+    if (kHasPairs && steps > 0 && threadIdx.x == 0) AwaitTurn(0);
     __syncwarp();
     Keys keys(params_, m_, warp_);
 
@@ -42,10 +42,14 @@ class Block {
     for (int step = 0; step <= steps; ++step) {
       ptx::CommitCopies(), ptx::WaitForCopies();
       __syncthreads();  // These rows have landed, and the last step has ended in every warp.
-      // Each of these takes a trip to L2, so different warps do them, at the same time.
+      // Each of these takes a trip to L2, so different warps do them.
       const int on_duty = step % 2 ? warp_ : -1;
       if (on_duty == kFinder) FindVisit(step / 2 + 2);
-      if (on_duty == kWaiter && step + 1 < steps && LaneIndex() == 0) AwaitTurn(step + 1);
+      // Pairs wait a step early, since they have no register for a duty in even steps.
+      if (kHasPairs && on_duty == kWaiter && step + 1 < steps && LaneIndex() == 0)
+        AwaitTurn(step + 1);
+      if (!kHasPairs && step % 2 == 0 && warp_ == kWaiter && step < steps && LaneIndex() == 0)
+        AwaitTurn(step);
       if (on_duty == kPublisher && step > 1 && LaneIndex() == 0) EndTurn(step - 2);
       __syncwarp();
       // Half the warps take these in the other order, to multiply while the rest do other things.

@@ -381,7 +381,8 @@ cudaError_t LaunchOnePass(const AttentionArgs& args, const Queue& queue) {
   Params params{
       .problem = Problem(args),
       .logits = Logits(args),
-      .plan = KeyBlockPlan(args, queue.device.multiprocessors, /*least_section_heads=*/8)};
+      .plan = KeyBlockPlan(args, queue.device.multiprocessors,
+                           /*least_section_heads=*/args.visits && args.keys > 8192 ? 4 : 8)};
   cudaError_t error =
       DescribeArrays(queue, params.own, args, {args.key, args.value}, Side::kKeys, kTileRows);
   if (!error)

@@ -24,7 +24,10 @@ Schedule::Schedule(const AttentionArgs& args, Side own, int tile_rows, int strea
   // A short sequence fits whole. But only the other schedule skips what ids or ranges hide.
   if (!args.query_ids && !args.key_ranges)
     shared_tokens = std::min<int64_t>(shared_tokens, owns_rows ? args.keys : args.queries);
-  if (CeilDiv(std::max<int64_t>(shared_tokens, 0), tokens) + 1 < ring_tiles) {
+  // Teams drift apart. If heads end inside a sector, each of two neighbours then fetches it.
+  const bool shares_sectors =
+      args.head_size() > 64 && args.key.row_bytes % 32 && own_tiles.value() == 1;
+  if (CeilDiv(std::max<int64_t>(shared_tokens, 0), tokens) + 1 < ring_tiles && !shares_sectors) {
     teams = CountRuns(args.batch * own_tiles.value(), args.kv_heads, multiprocessors, consumers,
                       INT_MAX);
     blocks = teams * args.kv_heads, shares = Shares(args.batch * own_tiles.value(), teams);

@@ -54,7 +54,7 @@ template <typename Row, bool kOnePass>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<Row, kOnePass>)
     AnyRowsKernel(const __grid_constant__ Params params) {
   using S = typename Row::S;
-  constexpr int N = Row::N, kLoads = kOnePass || !Row::Part::kIsPair ? 4 : 2;
+  constexpr int N = Row::N, kLoads = kOnePass || kIsUsualDense<Row> || !Row::Part::kIsPair ? 4 : 2;
   constexpr bool kHasList = Row::kTarget == LossTarget::kList;
   static_assert(sizeof(Partial<Row>) == kLossPartialSize * sizeof(S) || kIsUsualDense<Row>);
   const Problem& p = params.problem;
