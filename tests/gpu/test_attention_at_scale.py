@@ -82,7 +82,8 @@ def test_heads_that_end_inside_a_panel(size, value_size, left, dtype):
 
 
 @pytest.mark.parametrize("size", [64, 96, 128, 256, 512])
-@pytest.mark.parametrize(("order", "heads"), [("packed", 12), ("packed", 4), ("shuffled", 4)])
+@pytest.mark.parametrize("heads", [12, 4])
+@pytest.mark.parametrize("order", ["packed", "shuffled"])
 def test_skipping_other_documents(order, heads, size):
     """So few keys with a group take Hopper's one pass, and without one its two."""
     rng = np.random.default_rng(0)
