@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
-from jax_ops._attention import ranges, reference
+from jax_ops._attention import ends, ranges, reference
 from jax_ops._attention.arguments import Operands, Options, Packed, Result, Separate, ungroup
 from jax_ops._core.buffers import Buffer, stand_in
 from jax_ops._core.gradient import Wanted, differentiable
@@ -22,6 +22,8 @@ from jax_ops._core.sums import sum_to
 # The fast tanh's error is absolute, and the cap multiplies it. Only the exact kernels have another.
 MOST_FAST_CAP = 4096
 _BIASES = ("bias", "head_bias")
+# The backward gives a row with this log-sum-exp no weights, and so no gradients.
+_REPLACED_LSE = np.float32(3e37)
 
 
 class _ForwardResults(NamedTuple):
@@ -69,6 +71,8 @@ def _backward_reference(
     options: Options, inputs: _BackwardOperands, _: Extents
 ) -> _BackwardResults:
     operands, forward, out_grad, lse_grad = inputs
+    assert forward.lse is not None
+    out_grad = jnp.where(forward.lse.swapaxes(0, 1)[..., None] == _REPLACED_LSE, 0, out_grad)
 
     def attend(heads: Separate | Packed, biases: dict) -> tuple[jax.Array, jax.Array]:
         return reference.attend_sequence(options, operands._replace(heads=heads, **biases))
@@ -214,7 +218,41 @@ def _backward_with_scale(
     return _Gradients(results._replace(**{f"{name}_grad": query_grad}), sinks_grad, scale_grad)
 
 
+class _WithEnds(NamedTuple):
+    operands: Operands
+    first_rows: jax.Array
+    last_rows: jax.Array
+
+
+class _EndGradients(NamedTuple):
+    operands: _Gradients
+    first_rows_grad: jax.Array | None
+    last_rows_grad: jax.Array | None
+
+
+def _forward_with_ends(options: Options, x: _WithEnds, wanted: Wanted) -> tuple[_Outputs, tuple]:
+    """Saves the result after the rows are replaced, since keeping both would take a copy."""
+    (out, lse), (_, saved) = _forward(options, x.operands, wanted)
+    first, rows = x.first_rows.shape[-4], jnp.concatenate([x.first_rows, x.last_rows], -4)
+    out = ends.replace(out, -4, first, rows)
+    if wanted:
+        assert saved.lse is not None
+        replaced = jnp.full_like(rows[..., 0].swapaxes(-2, -3), _REPLACED_LSE, jnp.float32)
+        saved = saved._replace(out=out, lse=ends.replace(saved.lse, -2, first, replaced))
+    return (out, lse), ((x.operands, saved), x.first_rows[..., :0], x.last_rows[..., :0])
+
+
+def _backward_with_ends(
+    options: Options, saved: tuple, cotangents: _Outputs, wanted: Wanted
+) -> _EndGradients:
+    (operands, forward), first, last = saved[0], *(x.shape[-4] for x in saved[1:])
+    out_grad = jnp.zeros_like(forward.out) if cotangents[0] is None else cotangents[0]
+    gradients = _backward(options, (operands, forward), (out_grad, cotangents[1]), wanted)
+    return _EndGradients(gradients, *jnp.split(ends.of(out_grad, -4, first, last), [first], -4))
+
+
 _attention = differentiable(_forward, _backward)
+_attention_with_ends = differentiable(_forward_with_ends, _backward_with_ends)
 
 
 def _for_kernels(
@@ -257,4 +295,27 @@ def _pad(x: jax.Array, size: int, dtype: np.dtype) -> jax.Array:
 def compute(options: Options, operands: Operands) -> Result:
     values = operands.heads[-1]
     out, lse = _attention(*_for_kernels(options, ranges.summarise(options, operands), _pad))
+    return ungroup(options, out[..., : values.shape[-1]].astype(values.dtype), lse)
+
+
+def compute_with_ends(
+    options: Options, operands: Operands, first: Operands | None, last: Operands | None
+) -> Result:
+    """`compute`, but the first and the last queries get the results of other calls.
+
+    There must be no bias, whose gradient would not leave those queries out.
+    """
+
+    def prepare(x: Operands) -> tuple[Options, Operands]:
+        return _for_kernels(options, ranges.summarise(options, x), _pad)
+
+    results = [_attention(*prepare(x)) for x in (first, last) if x]
+    outs, lses = zip(*results, strict=True)
+    count = outs[0].shape[-4] if first else 0
+    kernel_options, inner = prepare(operands)
+    rows = jnp.split(jnp.concatenate(outs, -4), [count], -4)
+    out, lse = _attention_with_ends(kernel_options, _WithEnds(inner, *rows))
+    if lse is not None:
+        lse = ends.replace(lse, -2, count, jnp.concatenate(lses, -2))
+    values = operands.heads[-1]
     return ungroup(options, out[..., : values.shape[-1]].astype(values.dtype), lse)

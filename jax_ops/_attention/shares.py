@@ -1,25 +1,32 @@
 """Attention on a sequence that devices divide. Each attends with its own queries.
 
 It fetches the keys within their reach, and the positions are then counted from the first of those.
+The kernels need a call's keys in one array. So either the share is copied to join it to its halo,
+or the queries that reach the halo get calls of their own.
 """
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
+from jax_ops._attention import ends, kernels
 from jax_ops._attention.arguments import Operands, Options, Packed, Result, Separate
 from jax_ops._core.sharding import count_explicit_shards, leading_spec, leave_to_compiler
 from jax_ops._core.split import Split, on_shares
+from jax_ops._core.symbolic import is_static
 
 Compute = Callable[[Options, Operands], Result]
 
 _PAIRS = ("mask", "head_mask", "bias", "head_bias")
 # The axis of the queries, in the other operands that have one.
 _QUERY_AXES = {"query_ids": -1, "key_ranges": -2, "row_seeds": -2}
+# An H100 moves so many bytes in the time of a few launches, and does so many FLOPs for each byte.
+_LAUNCH_BYTES, _FLOPS_PER_BYTE = 40e6, 200
 
 
 def divided(compute: Compute) -> Compute:
@@ -79,44 +86,124 @@ def _halo(options: Options, queries: int, keys: int) -> tuple[int, int] | None:
     return (before, after) if before + after <= keys * (options.split.count - 1) else None
 
 
+class _Keys(NamedTuple):
+    """Consecutive keys of a sequence that has `total`."""
+
+    first: jax.Array | int
+    size: int
+    total: int
+    fetch: Callable[[jax.Array, int], jax.Array]
+    """Gives their part of an operand, along an axis."""
+
+    def inside(self, before: int, after: int) -> "_Keys":
+        """Moves a halo beyond one end of the sequence to the other side, out of the window's reach.
+
+        To mask it would take segment ids, and so slower kernels.
+        """
+        first = jnp.clip(self.first, 0, self.total - self.size)
+
+        def fetch(x: jax.Array, axis: int) -> jax.Array:
+            pads = [(0, 0)] * x.ndim
+            pads[axis] = after, before
+            padded = jnp.pad(self.fetch(x, axis), pads)
+            return jax.lax.dynamic_slice_in_dim(padded, after + first - self.first, self.size, axis)
+
+        return self._replace(first=first, fetch=fetch)
+
+
 def _attend_share(
     compute: Compute, options: Options, key_split: Split, operands: Operands
 ) -> Result:
     assert isinstance(operands.heads, Separate)
-    query, key, value = operands.heads
-    *batch, queries, _, _, _ = query.shape
-    own = key.shape[-3]
-    keys = key_split.whole(own)
+    queries, own = operands.heads.scores_shape[-2:]
+    split, total = options.split, key_split.whole(own)
     halo = _halo(options, queries, own) if key_split and own else None
-    before, after = halo or (0, keys - own)
-    width, wanted = before + own + after, key_split.start(own) - before
-    first = jnp.clip(wanted, 0, keys - width) if halo else 0
+    options = options._replace(split=Split(), offsets=None)
+    if not halo:
+        keys = _Keys(0, total, total, key_split.gather)
+    elif compute is kernels.compute and _is_faster_apart(operands, *halo):
+        return kernels.compute_with_ends(options, *_take_ends_apart(split, operands, *halo))
+    else:
+        fetch = functools.partial(key_split.with_halo, before=halo[0], after=halo[1])
+        keys = _Keys(key_split.start(own) - halo[0], own + sum(halo), total, fetch).inside(*halo)
+    return compute(options, _on_keys(operands, keys, split.start(queries), split.whole(queries)))
 
-    def fetch(x: jax.Array, axis: int = -1) -> jax.Array:
-        if not halo:
-            return key_split.gather(x, axis)
-        # What lies beyond one end of the sequence moves to the other side, out of the window's
-        # reach. To mask it would take segment ids, and so slower kernels.
-        pads = [(0, 0)] * x.ndim
-        pads[axis] = after, before
-        padded = jnp.pad(key_split.with_halo(x, axis, before, after), pads)
-        return jax.lax.dynamic_slice_in_dim(padded, after + first - wanted, width, axis)
 
-    def fetched_columns(x: jax.Array) -> jax.Array:
-        if x.shape[-1] == keys:
-            return jax.lax.dynamic_slice_in_dim(x, first, width, -1)
-        return x if x.shape[-1] == 1 else fetch(x)
+def _on_keys(
+    operands: Operands, keys: _Keys, first_query: jax.Array | int, total_queries: int
+) -> Operands:
+    assert isinstance(operands.heads, Separate)
+    query, key, value = operands.heads
+
+    def columns(x: jax.Array) -> jax.Array:
+        if x.shape[-1] == keys.total:
+            return jax.lax.dynamic_slice_in_dim(x, keys.first, keys.size, -1)
+        return x if x.shape[-1] == 1 else keys.fetch(x, -1)
 
     # The sum must not wrap around.
     limits, given = np.iinfo(np.int32), operands.query_offset
-    offset = jnp.zeros(batch, jnp.int32) if given is None else given
-    offset = jnp.clip(offset, limits.min + keys, limits.max - options.split.whole(queries))
+    offset = jnp.zeros(query.shape[:-4], jnp.int32) if given is None else given
+    offset = jnp.clip(offset, limits.min + keys.total, limits.max - total_queries)
     by_pair = {name: getattr(operands, name) for name in (*_PAIRS, "key_seeds")}
-    operands = operands._replace(
-        heads=Separate(query, fetch(key, -3), fetch(value, -3)),
-        key_ids=jax.tree.map(fetch, operands.key_ids),
-        query_offset=offset + (options.split.start(queries) - first),
-        key_ranges=jax.tree.map(lambda x: jnp.maximum(x, 0) - first, operands.key_ranges),
-        **jax.tree.map(fetched_columns, by_pair),
+    return operands._replace(
+        heads=Separate(query, keys.fetch(key, -3), keys.fetch(value, -3)),
+        key_ids=jax.tree.map(lambda x: keys.fetch(x, -1), operands.key_ids),
+        query_offset=offset + (first_query - keys.first),
+        key_ranges=jax.tree.map(lambda x: jnp.maximum(x, 0) - keys.first, operands.key_ranges),
+        **jax.tree.map(columns, by_pair),
     )
-    return compute(options._replace(split=Split(), offsets=None), operands)
+
+
+def _is_faster_apart(operands: Operands, before: int, after: int) -> bool:
+    """Whether to do the queries that reach a halo twice, rather than copy the share to join it."""
+    assert isinstance(operands.heads, Separate)
+    query, key, value = operands.heads
+    reach, (own, _, group, _) = before + after, query.shape[-4:]
+    has_pairs = any(getattr(operands, name) is not None for name in _PAIRS)
+    if has_pairs or not is_static(*key.shape) or not 0 < 2 * reach <= own:
+        return False
+    # In bytes: the copy of a token's keys and values, and the products of a pair of tokens.
+    elements = (key.size + value.size) // own
+    copy, pair = 2 * elements * key.dtype.itemsize, 2 * elements * group / _FLOPS_PER_BYTE
+    return _LAUNCH_BYTES + reach * ((group + 2) * copy + reach / 2 * pair) < own * copy
+
+
+def _take_ends_apart(
+    split: Split, operands: Operands, before: int, after: int
+) -> tuple[Operands, Operands | None, Operands | None]:
+    """A call on the share alone, and calls for its first and last queries with their halos."""
+    assert isinstance(operands.heads, Separate)
+    query, key, value = operands.heads
+    own, reach = key.shape[-3], before + after
+    start, total = split.start(own), split.whole(own)
+    query, end_queries = ends.beside(query, -4, before, after)
+    (key, end_keys), (value, end_values) = (ends.beside(x, -3, reach, reach) for x in (key, value))
+    # The halos lie round both ends, so the first queries' keys are followed by the last's.
+    near = [split.with_halo(x, -3, before, after) for x in (end_keys, end_values)]
+    near_ids = jax.tree.map(
+        lambda x: split.with_halo(ends.of(x, -1, reach, reach), -1, before, after), operands.key_ids
+    )
+
+    def at_end(queries: jax.Array, first: int, place: int) -> Operands | None:
+        count = queries.shape[-4]
+        by_query = {
+            name: jax.lax.slice_in_dim(x, first, first + count, axis=axis)
+            for name, axis in _QUERY_AXES.items()
+            if (x := getattr(operands, name)) is not None
+        }
+        part = operands._replace(heads=Separate(queries, *near), key_ids=near_ids, **by_query)
+
+        def fetch(x: jax.Array, axis: int) -> jax.Array:
+            return jax.lax.slice_in_dim(x, place, place + count + reach, axis=axis)
+
+        keys = _Keys(start + first - before, count + reach, total, fetch).inside(before, after)
+        return _on_keys(part, keys, start + first, total) if count else None
+
+    inner = operands._replace(heads=Separate(query, key, value))
+    inner = _on_keys(inner, _Keys(start, own, total, lambda x, _: x), start, total)
+    first_queries, last_queries = jnp.split(end_queries, [before], -4)
+    return (
+        inner._replace(query_offset=operands.query_offset),
+        at_end(first_queries, 0, 0),
+        at_end(last_queries, own - after, before + reach),
+    )

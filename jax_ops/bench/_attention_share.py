@@ -22,34 +22,38 @@ class _InnerShare(Split):
         return jax.lax.optimization_barrier(x)
 
 
+def attend(
+    window: arguments.Window,
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    implementation: Implementation = None,
+) -> arguments.Result:
+    heads = arguments.parse_heads(query, key, value)
+    options, operands = arguments.parse(
+        heads,
+        window=window,
+        scale=None,
+        logits_soft_cap=None,
+        sinks=None,
+        segment_ids=None,
+        query_offset=None,
+        return_residual=False,
+        precision=None,
+        implementation=implementation,
+    )
+    split = _InnerShare(("sequence",), 3, is_local=True)
+    options = options._replace(split=split, offsets=range(1))
+    return api.operator("sliding_window_attention", heads.as_given(), options, operands)
+
+
 def share(case: Case, window: arguments.Window) -> Case:
     """The peer is our call on the share alone, whose first queries see fewer keys."""
-
-    def attend(
-        query: jax.Array, key: jax.Array, value: jax.Array, implementation: Implementation = None
-    ) -> arguments.Result:
-        heads = arguments.parse_heads(query, key, value)
-        options, operands = arguments.parse(
-            heads,
-            window=window,
-            scale=None,
-            logits_soft_cap=None,
-            sinks=None,
-            segment_ids=None,
-            query_offset=None,
-            return_residual=False,
-            precision=None,
-            implementation=implementation,
-        )
-        split = _InnerShare(("sequence",), 3, is_local=True)
-        options = options._replace(split=split, offsets=range(1))
-        return api.operator("sliding_window_attention", heads.as_given(), options, operands)
-
-    on_xla: Function = functools.partial(attend, implementation="xla")
+    on_xla: Function = functools.partial(attend, window, implementation="xla")
     peers = {"XLA": on_xla, "no halo": case.ours}
     return dataclasses.replace(
         case,
-        ours=attend,
+        ours=functools.partial(attend, window),
         peers=peers,
         torch_peers={},
         weak_peers=[*peers],
