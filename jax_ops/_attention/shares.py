@@ -25,8 +25,9 @@ Compute = Callable[[Options, Operands], Result]
 _PAIRS = ("mask", "head_mask", "bias", "head_bias")
 # The axis of the queries, in the other operands that have one.
 _QUERY_AXES = {"query_ids": -1, "key_ranges": -2, "row_seeds": -2}
-# An H100 moves so many bytes in the time of a few launches, and does so many FLOPs for each byte.
-_LAUNCH_BYTES, _FLOPS_PER_BYTE = 40e6, 200
+# An H100 moves so many bytes in the time of a few launches. For each byte it does twice so many
+# FLOPs, but training repeats the products more often than the copies.
+_LAUNCH_BYTES, _FLOPS_PER_BYTE = 100e6, 100
 
 
 def divided(compute: Compute) -> Compute:
