@@ -197,7 +197,7 @@ CASES = {
     ),
     "cross_entropy-short": (cross_entropy, [(300, 77)], "AnyRows"),
     "linear_cross_entropy": (scored, [(300, 72), (1001, 72)], "MergeParts"),
-    "linear_cross_entropy-gradient": (trained, [(1100, 72), (62001, 72)], "FusedGradient"),
+    "linear_cross_entropy-gradient": (trained, [(700, 72), (3001, 72)], "FusedGradient"),
     "top-k-long": (top_k, [(300, 9001)], "Cluster"),
     "top-k-short": (top_k, [(300, 77)], "AnyRows"),
     "pool-direct": pool((3, 9, 13, 16), 2, kernel="Spread"),
@@ -263,6 +263,10 @@ def path(request):
 
 @pytest.fixture(params=CASES)
 def step(request):
+    if (
+        request.param == "linear_cross_entropy-gradient"
+    ):  # racecheck is too slow for its real sizes.
+        request.getfixturevalue("fused_at_any_size")
     return Step(request.param)
 
 
