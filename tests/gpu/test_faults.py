@@ -263,9 +263,9 @@ def path(request):
 
 @pytest.fixture(params=CASES)
 def step(request):
-    if (
-        request.param == "linear_cross_entropy-gradient"
-    ):  # racecheck is too slow for its real sizes.
+    # racecheck is too slow for the sizes that this kernel is chosen for. It takes no float32.
+    is_16_bit = request.node.callspec.params.get("dtype") != "float32"
+    if request.param == "linear_cross_entropy-gradient" and is_16_bit:
         request.getfixturevalue("fused_at_any_size")
     return Step(request.param)
 
