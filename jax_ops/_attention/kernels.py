@@ -218,37 +218,41 @@ def _backward_with_scale(
     return _Gradients(results._replace(**{f"{name}_grad": query_grad}), sinks_grad, scale_grad)
 
 
+class _Ends(NamedTuple):
+    """So many of the first and the last queries get their results from elsewhere."""
+
+    options: Options
+    first: int
+    last: int
+
+
 class _WithEnds(NamedTuple):
     operands: Operands
-    first_rows: jax.Array
-    last_rows: jax.Array
+    end_rows: jax.Array
 
 
 class _EndGradients(NamedTuple):
     operands: _Gradients
-    first_rows_grad: jax.Array | None
-    last_rows_grad: jax.Array | None
+    end_rows_grad: jax.Array
 
 
-def _forward_with_ends(options: Options, x: _WithEnds, wanted: Wanted) -> tuple[_Outputs, tuple]:
+def _forward_with_ends(at: _Ends, x: _WithEnds, wanted: Wanted) -> tuple[_Outputs, _Saved]:
     """Saves the result after the rows are replaced, since keeping both would take a copy."""
-    (out, lse), (_, saved) = _forward(options, x.operands, wanted)
-    first, rows = x.first_rows.shape[-4], jnp.concatenate([x.first_rows, x.last_rows], -4)
-    out = ends.replace(out, -4, first, rows)
+    (out, lse), (operands, saved) = _forward(at.options, x.operands, wanted)
+    out = ends.replace(out, -4, at.first, x.end_rows)
     if wanted:
         assert saved.lse is not None
-        replaced = jnp.full_like(rows[..., 0].swapaxes(-2, -3), _REPLACED_LSE, jnp.float32)
-        saved = saved._replace(out=out, lse=ends.replace(saved.lse, -2, first, replaced))
-    return (out, lse), ((x.operands, saved), x.first_rows[..., :0], x.last_rows[..., :0])
+        replaced = jnp.full_like(x.end_rows[..., 0].swapaxes(-2, -3), _REPLACED_LSE, jnp.float32)
+        saved = saved._replace(out=out, lse=ends.replace(saved.lse, -2, at.first, replaced))
+    return (out, lse), (operands, saved)
 
 
 def _backward_with_ends(
-    options: Options, saved: tuple, cotangents: _Outputs, wanted: Wanted
+    at: _Ends, saved: _Saved, cotangents: _Outputs, wanted: Wanted
 ) -> _EndGradients:
-    (operands, forward), first, last = saved[0], *(x.shape[-4] for x in saved[1:])
-    out_grad = jnp.zeros_like(forward.out) if cotangents[0] is None else cotangents[0]
-    gradients = _backward(options, (operands, forward), (out_grad, cotangents[1]), wanted)
-    return _EndGradients(gradients, *jnp.split(ends.of(out_grad, -4, first, last), [first], -4))
+    out_grad = jnp.zeros_like(saved[1].out) if cotangents[0] is None else cotangents[0]
+    gradients = _backward(at.options, saved, (out_grad, cotangents[1]), wanted)
+    return _EndGradients(gradients, ends.of(out_grad, -4, at.first, at.last))
 
 
 _attention = differentiable(_forward, _backward)
@@ -291,11 +295,18 @@ def _pad(x: jax.Array, size: int, dtype: np.dtype) -> jax.Array:
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, missing)]) if missing else x
 
 
+def _prepare(options: Options, operands: Operands) -> tuple[Options, Operands]:
+    return _for_kernels(options, ranges.summarise(options, operands), _pad)
+
+
+def _finish(options: Options, operands: Operands, out: jax.Array, lse: jax.Array | None) -> Result:
+    values = operands.heads[-1]
+    return ungroup(options, out[..., : values.shape[-1]].astype(values.dtype), lse)
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def compute(options: Options, operands: Operands) -> Result:
-    values = operands.heads[-1]
-    out, lse = _attention(*_for_kernels(options, ranges.summarise(options, operands), _pad))
-    return ungroup(options, out[..., : values.shape[-1]].astype(values.dtype), lse)
+    return _finish(options, operands, *_attention(*_prepare(options, operands)))
 
 
 def compute_with_ends(
@@ -305,17 +316,10 @@ def compute_with_ends(
 
     There must be no bias, whose gradient would not leave those queries out.
     """
-
-    def prepare(x: Operands) -> tuple[Options, Operands]:
-        return _for_kernels(options, ranges.summarise(options, x), _pad)
-
-    results = [_attention(*prepare(x)) for x in (first, last) if x]
-    outs, lses = zip(*results, strict=True)
-    count = outs[0].shape[-4] if first else 0
-    kernel_options, inner = prepare(operands)
-    rows = jnp.split(jnp.concatenate(outs, -4), [count], -4)
-    out, lse = _attention_with_ends(kernel_options, _WithEnds(inner, *rows))
+    outs, lses = zip(*(_attention(*_prepare(options, x)) for x in (first, last) if x), strict=True)
+    kernel_options, inner = _prepare(options, operands)
+    at = _Ends(kernel_options, *(x.heads[0].shape[-4] if x else 0 for x in (first, last)))
+    out, lse = _attention_with_ends(at, _WithEnds(inner, jnp.concatenate(outs, -4)))
     if lse is not None:
-        lse = ends.replace(lse, -2, count, jnp.concatenate(lses, -2))
-    values = operands.heads[-1]
-    return ungroup(options, out[..., : values.shape[-1]].astype(values.dtype), lse)
+        lse = ends.replace(lse, -2, at.first, jnp.concatenate(lses, -2))
+    return _finish(options, operands, out, lse)

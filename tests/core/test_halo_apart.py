@@ -12,13 +12,12 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from meshes import SHARDED, Divided, collectives, cpu_mesh
 from operator_table import assert_trees_close
+from test_split import ATTENTION, QKV, SEQUENCE, WAYS, _halo
 
 from jax_ops import dot_product_attention, sliding_window_attention
 from jax_ops._attention import shares
 from jax_ops.bench import _attention_share
 
-SEQUENCE = P("data", "x")
-QKV = [((2, 32, heads, 4), SEQUENCE) for heads in (4, 2, 2)]
 DOCUMENTS = np.array([[0] * 7 + [1] * 10 + [2] * 12 + [-1] * 3])
 
 
@@ -28,11 +27,6 @@ def _at_any_size(monkeypatch):
     jax.clear_caches()
     yield
     jax.clear_caches()
-
-
-def _halo(*tokens, size=32):
-    """Keys and values, there and back."""
-    return [n * size for n in tokens] * 4
 
 
 def _every_row_option(q, k, v, sinks, scale, ids, start, **rest):
@@ -46,11 +40,7 @@ def _every_row_option(q, k, v, sinks, scale, ids, start, **rest):
 
 # With the bytes that travel, and how many ends have a halo.
 APART = {
-    "causal": (
-        Divided(functools.partial(sliding_window_attention, window=(3, 0)), QKV, SEQUENCE),
-        _halo(3),
-        1,
-    ),
+    "causal": (ATTENTION["window"][0], _halo(3), 1),
     "ahead": (
         Divided(functools.partial(sliding_window_attention, window=(0, 4)), QKV, SEQUENCE),
         _halo(4),
@@ -66,13 +56,13 @@ APART = {
             ],
             P(None, "x"),
         ),
-        sorted([4, 12, *_halo(1, 3, size=24)]),
+        sorted([4, 12, *_halo(1, 3, sizes=(24, 24))]),
         2,
     ),
 }
 
 
-@crossed({"name": APART, "way": ["explicit", "auto", "shard_map"]})
+@crossed({"name": APART, "way": WAYS})
 def test_a_share_need_not_be_joined_to_its_halo(name, way):
     call, traffic, ends = APART[name]
     program = call.check(way)
