@@ -197,7 +197,8 @@ CASES = {
     ),
     "cross_entropy-short": (cross_entropy, [(300, 77)], "AnyRows"),
     "linear_cross_entropy": (scored, [(300, 72), (1001, 72)], "MergeParts"),
-    "linear_cross_entropy-gradient": (trained, [(700, 72), (3001, 72)], "FusedGradient"),
+    "linear_cross_entropy-gradient": (trained, [(1100, 72), (62001, 72)], "FusedGradient"),
+    "linear_cross_entropy-small-gradient": (trained, [(700, 72), (3001, 72)], "FusedGradient"),
     "top-k-long": (top_k, [(300, 9001)], "Cluster"),
     "top-k-short": (top_k, [(300, 77)], "AnyRows"),
     "pool-direct": pool((3, 9, 13, 16), 2, kernel="Spread"),
@@ -265,7 +266,7 @@ def path(request):
 def step(request):
     # racecheck is too slow for the sizes that this kernel is chosen for. It takes no float32.
     is_16_bit = request.node.callspec.params.get("dtype") != "float32"
-    if request.param == "linear_cross_entropy-gradient" and is_16_bit:
+    if request.param == "linear_cross_entropy-small-gradient" and is_16_bit:
         request.getfixturevalue("fused_at_any_size")
     return Step(request.param)
 
