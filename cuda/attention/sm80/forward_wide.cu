@@ -11,20 +11,19 @@
 namespace jax_ops::attention {
 namespace {
 
-constexpr int kWarps = 4, kThreads = kWarps * kWarpSize;
-
-template <typename Mma>
+// A multiprocessor has eight warps, in one block or two.
+template <typename Mma, int kWarps>
 struct Memory {
   using Rows = typename Mma::Streamed;
   static constexpr int kOwnGroups = Mma::kWidth <= 128 ? 2 : 1, kRows = 16 * kOwnGroups * kWarps;
-  static constexpr int kGroups = Mma::kWidth <= 128 ? 4 : 3, kKeys = 16 * kGroups;
+  static constexpr int kGroups = Mma::kWidth <= 128 ? 4 : kWarps == 4 ? 3 : 2, kKeys = 16 * kGroups;
 
   char query[kRows * Rows::kPitch], key[kKeys * Rows::kPitch], value[kKeys * Rows::kPitch];
   int32_t query_ids[kRows], key_ids[kKeys];
 };
 
-template <typename Mma>
-using Params = TileParams<Side::kQueries, Memory<Mma>::kRows>;
+template <typename Mma, int kWarps>
+using Params = TileParams<Side::kQueries, Memory<Mma, kWarps>::kRows>;
 
 // 16 rows of a warp's.
 template <typename Mma>
@@ -34,7 +33,7 @@ struct RowGroup {
 
   __device__ RowGroup() { softmax.Reset(), out.Clear(); }
 
-  __device__ void Store(const Params<Mma>& params, const Place& place) const {
+  __device__ void Store(const auto& params, const Place& place) const {
     const Problem& p = params.problem;
     OnlineSoftmax::Row rows[2];
     softmax.Finish(rows, p.sinks,
@@ -86,10 +85,11 @@ __device__ void AddValues(RowGroup<Mma> (&rows)[kOwnGroups],
   }
 }
 
-template <typename Mma>
-__global__ void __launch_bounds__(kThreads, 2)
-    WideForwardKernel(const __grid_constant__ Params<Mma> params) {
-  using M = Memory<Mma>;
+template <typename Mma, int kWarps>
+__global__ void __launch_bounds__(kWarps* kWarpSize, 8 / kWarps)
+    WideForwardKernel(const __grid_constant__ Params<Mma, kWarps> params) {
+  using M = Memory<Mma, kWarps>;
+  constexpr int kThreads = kWarps * kWarpSize;
   M& m = *reinterpret_cast<M*>(DynamicSharedMemory());
   const Problem& p = params.problem;
   const Place tile = params.PlaceOfBlock();
@@ -151,10 +151,18 @@ __global__ void __launch_bounds__(kThreads, 2)
 cudaError_t LaunchWideForward(const AttentionArgs& args, const Queue& queue) {
   return DispatchWideMma<64, kMaxUsualHeadSize>(args, [&]<typename Padded>() {
     using Mma = typename Padded::Swizzled;
-    static_assert(sizeof(Memory<Mma>) <= kPortableSharedBytes);
-    const Params<Mma> params(args);
-    const Grid grid{params.CountBlocks(), kThreads, sizeof(Memory<Mma>)};
-    return Launch("sm80/forward_wide", WideForwardKernel<Mma>, grid, queue, params);
+    const auto launch = [&]<int kWarps>() {
+      static_assert(sizeof(Memory<Mma, kWarps>) <= kPortableSharedBytes);
+      const Params<Mma, kWarps> params(args);
+      const Grid grid{params.CountBlocks(), kWarps * kWarpSize, sizeof(Memory<Mma, kWarps>)};
+      return Launch("sm80/forward_wide", WideForwardKernel<Mma, kWarps>, grid, queue, params);
+    };
+    // Two blocks hide each other's softmax, where they fit beside the 1 KB that CUDA reserves.
+    constexpr size_t kTwoBlocks = 2 * sizeof(Memory<Mma, 4>) + 1024;
+    if constexpr (kTwoBlocks > kPortableSharedBytes) {
+      if (kTwoBlocks > queue.device.shared_bytes_per_block) return launch.template operator()<8>();
+    }
+    return launch.template operator()<4>();
   });
 }
 
