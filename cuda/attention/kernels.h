@@ -36,6 +36,7 @@ cudaError_t LaunchBadPages(const DecodeArgs& args, const Queue& queue);
 cudaError_t LaunchHopperQueryGrad(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchHopperKeyValueGrad(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchHopperBiasGrad(const AttentionArgs& args, const Queue& queue);
+int LeastSectionHeads(const AttentionArgs& args);  // In the next.
 cudaError_t LaunchHopperOnePassBackward(const AttentionArgs& args, const Queue& queue);
 
 bool FitsHopperNarrowBackward(const AttentionArgs& args, const Device& device);

@@ -147,6 +147,11 @@ bool attention::SuitsLongTiles(const AttentionArgs& args) {
   return WindowSize(args) / (args.IsTriangle() ? diagonal_cost : 1) >= kLeastLongTileWindow;
 }
 
+// Long documents' sums would overflow L2, and their blocks seldom queue.
+int attention::LeastSectionHeads(const AttentionArgs& args) {
+  return args.visits && args.keys > kLongestShortPacking ? 4 : 8;
+}
+
 AttentionWorkspace PlanAttentionWorkspace(const AttentionArgs& args, const Device& device) {
   if (!RunsOnHopper(args, device)) {
     const bool is_backward = args.out_grad.data, is_one_pass = IsWide(args) && SuitsOnePass(args);

@@ -93,10 +93,8 @@ class KeyLoader {
       const char *key = keys_ + token * key_stride, *value = values_ + token * value_stride;
 #pragma unroll
       for (unsigned row = 0; row < 16; row += kRows) {
-        // The layout repeats every 8 rows.
-        const ptx::SharedAddress to = group +
-                                      Mma::Streamed::Offset(lane_row + row % 8, LaneByte()) +
-                                      row / 8 * 8 * Mma::Streamed::kPitch;
+        const ptx::SharedAddress to =
+            group + OffsetBelow<typename Mma::Streamed>(lane_row, row, LaneByte());
         ptx::CopyOnceAsync(to, key + uint64_t{row} * key_stride, has_key);
         ptx::CopyOnceAsync(to + kToValues, value + uint64_t{row} * value_stride, has_value);
       }

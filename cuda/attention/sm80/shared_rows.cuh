@@ -34,4 +34,11 @@ struct SwizzledRows {
   }
 };
 
+// The offset of a byte so many rows below `row`. Either layout repeats every 8 rows, so for a
+// constant `below` most of this is constant too.
+template <typename Layout>
+__device__ int OffsetBelow(int row, unsigned below, int byte) {
+  return Layout::Offset(row + below % 8, byte) + below / 8 * 8 * Layout::kPitch;
+}
+
 }  // namespace jax_ops::attention

@@ -63,10 +63,7 @@ __device__ void CopyTiles(int first, const TileCopy<kSide> (&copies)[kArrays], a
   for (const auto& [rows, tile] : copies) {
 #pragma unroll
     for (int i = 0; i < kRows / kAtOnce; ++i) {
-      // A layout repeats every 8 rows.
-      const int offset =
-          Layout::Offset(own_row + i * kAtOnce % 8, byte) + i * kAtOnce / 8 * 8 * Layout::kPitch;
-      ptx::CopyAsync<16>(ptx::ToShared(tile) + offset,
+      ptx::CopyAsync<16>(ptx::ToShared(tile) + OffsetBelow<Layout>(own_row, i * kAtOnce, byte),
                          rows.Row(first + own_row + i * kAtOnce, byte),
                          (byte < rows.row_bytes()) & used[i]);
     }

@@ -378,11 +378,9 @@ __global__ void __launch_bounds__(3 * kWarpgroupSize, 1)
 
 template <typename Mma, Form kForm>
 cudaError_t LaunchOnePass(const AttentionArgs& args, const Queue& queue) {
-  Params params{
-      .problem = Problem(args),
-      .logits = Logits(args),
-      .plan = KeyBlockPlan(args, queue.device.multiprocessors,
-                           /*least_section_heads=*/args.visits && args.keys > 8192 ? 4 : 8)};
+  Params params{.problem = Problem(args),
+                .logits = Logits(args),
+                .plan = KeyBlockPlan(args, queue.device.multiprocessors, LeastSectionHeads(args))};
   cudaError_t error =
       DescribeArrays(queue, params.own, args, {args.key, args.value}, Side::kKeys, kTileRows);
   if (!error)
