@@ -20,9 +20,11 @@ cudaError_t LaunchKeyValueGradInPairs(const AttentionArgs& args, const Queue& qu
 cudaError_t LaunchBiasGrad(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchIdBounds(const AttentionArgs& args, const Queue& queue);
 
-// One pass comes between the next two. The first writes delta, and all of each TileSums but its
-// query_grad. The second writes the queries' gradient from the sums.
+// One pass comes between either of the next two and the third. The first writes delta, and all of
+// each TileSums but its query_grad, which the second also clears. The third writes the queries'
+// gradient from the sums.
 cudaError_t LaunchOpenSums(const AttentionArgs& args, const Queue& queue);
+cudaError_t LaunchOpenClearSums(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchCloseSums(const AttentionArgs& args, const Queue& queue);
 // After the bounds of the ids and the mask's tiles, if there are any.
 cudaError_t LaunchVisits(const AttentionArgs& args, const Queue& queue);

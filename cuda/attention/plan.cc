@@ -130,10 +130,11 @@ cudaError_t LaunchSummaries(const AttentionArgs& args, const Queue& queue) {
   return LaunchInTurn({args.id_bounds ? LaunchIdBounds : nullptr, mask_tiles}, args, queue);
 }
 
-cudaError_t LaunchOnePass(Launcher pass, const AttentionArgs& args, const Queue& queue) {
-  return LaunchInTurn({LaunchSummaries, args.visits ? LaunchVisits : nullptr, LaunchOpenSums, pass,
-                       LaunchCloseSums},
-                      args, queue);
+cudaError_t LaunchOnePass(Launcher open, Launcher pass, const AttentionArgs& args,
+                          const Queue& queue) {
+  return LaunchInTurn(
+      {LaunchSummaries, args.visits ? LaunchVisits : nullptr, open, pass, LaunchCloseSums}, args,
+      queue);
 }
 
 }  // namespace
@@ -220,7 +221,8 @@ cudaError_t LaunchAttentionBackward(const AttentionArgs& args, const Queue& queu
       if (HasKeyOrValueGrad(args) && !RefinesDelta(args) && !args.IsGeneral() &&
           FitsHopperNarrowBackward(args, queue.device))
         return LaunchHopperNarrowBackward(args, queue);
-      if (args.tile_sums) return LaunchOnePass(LaunchHopperOnePassBackward, args, queue);
+      if (args.tile_sums)
+        return LaunchOnePass(LaunchOpenSums, LaunchHopperOnePassBackward, args, queue);
       if (const cudaError_t error = LaunchSummaries(args, queue)) return error;
       const cudaError_t error =
           LaunchTwoPasses(LaunchHopperQueryGrad, LaunchHopperKeyValueGrad, args, queue);
@@ -229,7 +231,7 @@ cudaError_t LaunchAttentionBackward(const AttentionArgs& args, const Queue& queu
       return (has_rows ? LaunchHopperBiasGrad : LaunchBiasGrad)(args, queue);
     }
   }
-  if (args.tile_sums) return LaunchOnePass(LaunchOnePassBackward, args, queue);
+  if (args.tile_sums) return LaunchOnePass(LaunchOpenClearSums, LaunchOnePassBackward, args, queue);
   if (SuitsPairs(args)) {
     return LaunchInTurn({LaunchSummaries, LaunchQueryGradInPairs,
                          HasKeyOrValueGrad(args) ? LaunchKeyValueGradInPairs : nullptr},

@@ -11,7 +11,7 @@ struct TileSums {
 
   float query_grad[2][kSquare];         // Unscaled, in the order of a warpgroup's registers.
   float statistics[2 * kMostRows];      // Each row's BackwardShift, and then each row's delta.
-  int turn;                             // How many blocks have added to query_grad.
+  int turn;                             // How many have added to query_grad. Clearing counts.
   int blocks_started, blocks_finished;  // In the first tile's only.
   int padding[29];
 

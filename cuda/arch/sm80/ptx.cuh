@@ -112,18 +112,27 @@ __device__ inline void ArriveAt(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-// Sets a flag after this thread's writes, and those that a barrier has ordered before them.
-__device__ inline void Publish(int* flag, int value) {
-  asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
+// Sixteen bytes that other blocks see change all at once. They order no other access.
+__device__ inline void LoadAsOne(uint32_t (&words)[4], const void* global) {
+  uint64_t halves[2];
+  asm volatile("{\n.reg .b128 x;\nld.relaxed.gpu.global.b128 x, [%2];\nmov.b128 {%0, %1}, x;\n}"
+               : "=l"(halves[0]), "=l"(halves[1])
+               : "l"(global)
+               : "memory");
+  memcpy(words, halves, 16);
 }
 
-// Waits for another block to publish the value.
-__device__ inline void AwaitValue(const int* flag, int value) {
-  int seen;
-  do {
-    asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(seen) : "l"(flag) : "memory");
-  } while (seen != value);
+__device__ inline void StoreAsOne(void* global, const uint32_t (&words)[4]) {
+  uint64_t halves[2];
+  memcpy(halves, words, 16);
+  asm volatile(
+      "{\n.reg .b128 x;\nmov.b128 x, {%1, %2};\nst.relaxed.gpu.global.b128 [%0], x;\n}" ::"l"(
+          global),
+      "l"(halves[0]), "l"(halves[1])
+      : "memory");
 }
+
+__device__ inline void PauseForAnotherBlock() { __nanosleep(20); }
 
 // Four 8x8 matrices of 16-bit elements. Lanes 8i to 8i + 7 give the rows of matrix i.
 __device__ inline void LoadMatrices(uint32_t (&fragments)[4], SharedAddress row) {

@@ -216,7 +216,10 @@ __device__ inline void PublishAfterStores(int* flag, int value) {
 
 // Waits for another block's PublishAfterStores. This thread's later stores follow that block's.
 __device__ inline void AwaitValueForStores(const int* flag, int value) {
-  AwaitValue(flag, value);
+  int seen;
+  do {
+    asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(seen) : "l"(flag) : "memory");
+  } while (seen != value);
   asm volatile("fence.proxy.async.global;" ::: "memory");
 }
 

@@ -6,6 +6,7 @@
 
 #include "attention/kernels.h"
 #include "attention/sm80/one_pass_keys.cuh"
+#include "attention/sm80/stamped_sums.cuh"
 #include "common/launch.cuh"
 
 namespace jax_ops::attention {
@@ -34,33 +35,21 @@ class Block {
     ptx::CommitCopies(), ptx::WaitForCopies();
     __syncthreads();  // The keys and the values have landed, and the first visits are known.
     if (steps > 0 && Copies()) CopyStage(0);
-    if (kHasPairs && steps > 0 && threadIdx.x == 0) AwaitTurn(0);
-    __syncwarp();
     Keys keys(params_, m_, warp_);
 
 #pragma unroll 1
     for (int step = 0; step <= steps; ++step) {
       ptx::CommitCopies(), ptx::WaitForCopies();
       __syncthreads();  // These rows have landed, and the last step has ended in every warp.
-      // Each of these takes a trip to L2, so different warps do them.
-      const int on_duty = step % 2 ? warp_ : -1;
-      if (on_duty == kFinder) FindVisit(step / 2 + 2);
-      // Pairs wait a step early, since they have no register for a duty in even steps.
-      if (kHasPairs && on_duty == kWaiter && step + 1 < steps && LaneIndex() == 0)
-        AwaitTurn(step + 1);
-      if (!kHasPairs && step % 2 == 0 && warp_ == kWaiter && step < steps && LaneIndex() == 0)
-        AwaitTurn(step);
-      if (on_duty == kPublisher && step > 1 && LaneIndex() == 0) EndTurn(step - 2);
-      __syncwarp();
+      if (step % 2 && warp_ == kFinder) FindVisit(step / 2 + 2);
       // Half the warps take these in the other order, to multiply while the rest do other things.
       const bool is_late = warp_ >= kWarps / 2;
       if (is_late && step > 0) AddQueryGrad(step - 1);
       if (step + 1 < steps && Copies()) CopyStage(step + 1);
+      if (kHasPairs && step < steps) PrefetchSums(step);
       if (step < steps) keys.AddStep(step % 2, FirstRow(step));
       if (!is_late && step > 0) AddQueryGrad(step - 1);
     }
-    __syncthreads();  // The last sums are written.
-    if (threadIdx.x == 0 && steps > 0) EndTurn(steps - 1);
     if (threadIdx.x == 0) params_.plan.Finish();
     keys.Store();
   }
@@ -71,8 +60,8 @@ class Block {
   using Stage = typename Memory<Mma>::Stage;
   using ScoreRows = typename Memory<Mma>::ScoreRows;
   static constexpr int kRows = Memory<Mma>::kRows;
-  // Of a pair, the first warp has time for these, and the second copies.
-  static constexpr int kFinder = kHasPairs ? 0 : 4, kWaiter = kFinder + 1, kPublisher = kFinder + 2;
+  // Of a pair, the first warp has time to find visits, and the second copies.
+  static constexpr int kFinder = kHasPairs ? 0 : 4;
   static constexpr int kCopiers = kHasPairs ? kThreads / 2 : kThreads;
 
   __device__ bool Copies() const { return !kHasPairs || warp_ >= kWarps / 2; }
@@ -91,17 +80,9 @@ class Block {
     int distance = index && p_.visits ? m_.distance : 0;
     const Visit visit = p_.visits ? job_.FindVisit(params_.plan.table, distance)
                                   : job_.VisitInWindow(p_, params_.plan, band_.Reversed(), index);
+    __syncwarp();  // The distance has been read.
     if (LaneIndex() == 0) m_.visits[index % 4] = visit, m_.distance = distance;
     __syncwarp();  // The distance is written.
-  }
-
-  __device__ void AwaitTurn(int step) const {
-    const int turn = VisitOf(step).turn;
-    if (turn > 0) ptx::AwaitValue(&SumsOf(step).turn, turn);
-  }
-
-  __device__ void EndTurn(int step) const {
-    ptx::Publish(&SumsOf(step).turn, VisitOf(step).turn + 1);
   }
 
   __device__ int FirstKey() const { return m_.job.FirstKey(); }
@@ -142,20 +123,28 @@ class Block {
     }
   }
 
-  // A warp takes 32 of the step's rows, and 16 columns.
+  // For dQ, a warp takes 32 of the step's rows, and 16 columns.
+  __device__ static int RowOf(unsigned warp) { return warp / Mma::kSteps * 32; }
+  __device__ static int ColumnOf(unsigned warp) { return warp % Mma::kSteps * 16; }
+  __device__ float* FirstPiece(unsigned step, unsigned warp) const {
+    return SumsOf(step).PieceOf(step % 2 * kRows + RowOf(warp), ColumnOf(warp));
+  }
+
+  // The sums of larger heads have often left L2. A lane asks for 128 bytes of them.
+  __device__ void PrefetchSums(unsigned step) const {
+    const unsigned lane = ptx::Opaque(LaneIndex());
+    ptx::PrefetchToL2(FirstPiece(step, warp_) + TileSums::PieceOffset(0, lane & 8) + lane % 8 * 32);
+  }
+
   __device__ void AddQueryGrad(unsigned step) const {
     const int half = step % 2, lane = kHasPairs ? ptx::Opaque(LaneIndex()) : LaneIndex();
     const unsigned warp = kHasPairs ? ptx::Opaque(warp_) : warp_;
-    const int row = warp / Mma::kSteps * 32, column = warp % Mma::kSteps * 16;
-    float* const in_tile = SumsOf(step).PieceOf(half * kRows + row, column) + 4 * lane;
+    const int row = RowOf(warp), column = ColumnOf(warp);
+    float* const in_tile = FirstPiece(step, warp) + 4 * lane;
     const auto piece = [&](int i) {
       return in_tile + TileSums::PieceOffset(i / 2 * 16, i % 2 * 8);
     };
-    Vector<float> earlier[4] = {};
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (VisitOf(step).turn > 0) earlier[i] = earlier[i].Load(piece(i));
-    }
+    StampedSums<4> earlier(piece);
     const ptx::SharedAddress scores =
         Mma::template LaneOfColumns<ScoreRows>(m_.score_grads[half], lane);
     const ptx::SharedAddress keys = Mma::LaneOfRows(m_.key, lane);
@@ -171,12 +160,7 @@ class Block {
         Mma::MultiplyPair(sums[2 * i], sums[2 * i + 1], a, b);
       }
     }
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-#pragma unroll
-      for (int e = 0; e < 4; ++e) sums[i][e] += earlier[i][e];
-      Vector<float>::From(sums[i]).StoreGlobal(piece(i));
-    }
+    earlier.Add(piece, VisitOf(step).turn, sums);
   }
 
   const Params& params_;

@@ -114,7 +114,7 @@ class PairKeys {
   __device__ void AddStep(int half, int first_row) {
     const auto& stage = m_.stages[half];
     const bool any_large = AnyIsLarge<Memory<Mma>::kRows>(stage.shift);
-#pragma unroll 1
+#pragma unroll 1  // Unrolled, it spills on sm_80.
     for (int g = 0; g < 2; ++g) {
       const char *query = stage.query + 16 * g * kPitch,
                  *out_grad = stage.out_grad + 16 * g * kPitch;

@@ -60,7 +60,7 @@ struct Memory {
   int ticket;
   Job job;
   Range unmasked[kWarps];
-  Visit visits[4];  // A ring, from the one whose turn ends to the one that is being found.
+  Visit visits[4];  // A ring, from the one whose sums are added to the one that is being found.
   int distance;     // See KeyBlock::FindVisit.
 
   // The values pass through here on their way to the registers.

@@ -16,6 +16,7 @@ constexpr int kThreads = 256;
 struct Params {
   Problem problem;
   RowTiles tiles;
+  bool clears_sums;
 };
 
 struct Tile {
@@ -48,6 +49,8 @@ __global__ void __launch_bounds__(kThreads) OpenKernel(const __grid_constant__ P
     values[i] = Vector<T>::Load(out.Row(tile.first + row_of(i), byte));
     grads[i] = Vector<T>::Load(out_grad.Row(tile.first + row_of(i), byte));
   }
+  for (int i = 4 * threadIdx.x; params.clears_sums && i < 2 * TileSums::kSquare; i += 4 * kThreads)
+    Vector<float>{}.StoreGlobal(reinterpret_cast<float*>(tile.sums->query_grad) + i);
   float dot = 0;  // Lane i of a row's keeps the row of piece i.
 #pragma unroll
   for (int i = 0; i < kPieces; ++i) {
@@ -70,7 +73,8 @@ __global__ void __launch_bounds__(kThreads) OpenKernel(const __grid_constant__ P
   }
   tile.sums->statistics[row] = shift, tile.sums->statistics[capacity + row] = dot;
   if (threadIdx.x == 0)
-    tile.sums->turn = tile.sums->blocks_started = tile.sums->blocks_finished = 0;
+    tile.sums->turn = params.clears_sums,
+    tile.sums->blocks_started = tile.sums->blocks_finished = 0;
 }
 
 // Four lanes' sums are 8 columns of a row, and of the row 8 below it.
@@ -103,22 +107,26 @@ __global__ void __launch_bounds__(kThreads) CloseKernel(const __grid_constant__ 
   }
 }
 
-cudaError_t LaunchOnTiles(void (*kernel)(Params), const AttentionArgs& args, const Queue& queue) {
-  const Params params{Problem(args), RowTiles(args)};
+cudaError_t LaunchOnTiles(void (*on_half)(Params), void (*on_bfloat16)(Params), bool clears_sums,
+                          const AttentionArgs& args, const Queue& queue) {
+  const Params params{Problem(args), RowTiles(args), clears_sums};
   const int64_t blocks = int64_t{args.batch} * args.kv_heads * params.tiles.count;
-  return Launch("sm80/query_grad_sums", kernel, {blocks, kThreads}, queue, params);
+  return Launch("sm80/query_grad_sums", args.type == DType::kFloat16 ? on_half : on_bfloat16,
+                {blocks, kThreads}, queue, params);
 }
 
 }  // namespace
 
 cudaError_t LaunchOpenSums(const AttentionArgs& args, const Queue& queue) {
-  return LaunchOnTiles(
-      args.type == DType::kFloat16 ? OpenKernel<__half> : OpenKernel<__nv_bfloat16>, args, queue);
+  return LaunchOnTiles(OpenKernel<__half>, OpenKernel<__nv_bfloat16>, false, args, queue);
+}
+
+cudaError_t LaunchOpenClearSums(const AttentionArgs& args, const Queue& queue) {
+  return LaunchOnTiles(OpenKernel<__half>, OpenKernel<__nv_bfloat16>, true, args, queue);
 }
 
 cudaError_t LaunchCloseSums(const AttentionArgs& args, const Queue& queue) {
-  return LaunchOnTiles(
-      args.type == DType::kFloat16 ? CloseKernel<__half> : CloseKernel<__nv_bfloat16>, args, queue);
+  return LaunchOnTiles(CloseKernel<__half>, CloseKernel<__nv_bfloat16>, false, args, queue);
 }
 
 }  // namespace jax_ops::attention

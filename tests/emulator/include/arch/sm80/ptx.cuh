@@ -82,11 +82,12 @@ uint32_t WidenFloat8(uint32_t word) {
 
 inline void PrefetchToL2(const void*) {}
 
-inline void Publish(int* flag, int value) { *flag = value; }
+inline void LoadAsOne(uint32_t (&words)[4], const void* global) { std::memcpy(words, global, 16); }
+inline void StoreAsOne(void* global, const uint32_t (&words)[4]) { std::memcpy(global, words, 16); }
 
 // One cluster runs at a time, so a wait for a block that has not yet started fails the launch.
-inline void AwaitValue(const int* flag, int value) {
-  emulator::WaitUntil([=] { return *flag == value; });
+inline void PauseForAnotherBlock() {
+  emulator::WaitUntil([] { return false; });
 }
 
 // Each lane reads the row that it names, and the warp then shares them out.

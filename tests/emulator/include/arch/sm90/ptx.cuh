@@ -108,7 +108,9 @@ inline void PublishAfterStores(int* flag, int value) {
   *flag = value;
 }
 
-inline void AwaitValueForStores(const int* flag, int value) { AwaitValue(flag, value); }
+inline void AwaitValueForStores(const int* flag, int value) {
+  if (*flag != value) PauseForAnotherBlock();
+}
 
 inline void WaitForBoxReads() {
   emulator::Commit(emulator::Queue::kStores);
