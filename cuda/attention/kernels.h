@@ -34,6 +34,7 @@ cudaError_t LaunchMaskTiles(const AttentionArgs& args, const Queue& queue);
 bool SuitsLongTiles(const AttentionArgs& args);  // Of 128 keys, in the next.
 cudaError_t LaunchHopperForward(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchHopperPagedForward(const DecodeArgs& args, const Queue& queue);
+cudaError_t LaunchHopperDecode(const DecodeArgs& args, const Queue& queue);
 cudaError_t LaunchBadPages(const DecodeArgs& args, const Queue& queue);
 cudaError_t LaunchHopperQueryGrad(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchHopperKeyValueGrad(const AttentionArgs& args, const Queue& queue);

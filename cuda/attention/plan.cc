@@ -180,8 +180,6 @@ bool SuitsDecode(const AttentionArgs& args, const Device& device) {
   if (args.queries > kMostDecodeQueries || args.keys < kLeastDecodeKeys || args.IsGeneral() ||
       args.head_size() * SizeOf(args.type) > kMaxDecodeHeadBytes)
     return false;
-  // One sequence's window is already cut evenly by the splits, whose merge is quicker.
-  if (args.batch == 1 && !args.key_ids) return false;
   // Its float32 scores are exact, and a backward pass would not get the same ones in TF32.
   if (SizeOf(args.type) == 4 && !args.full_precision && args.denominators) return false;
   return !FillsHopper(args, device);
@@ -193,6 +191,11 @@ DecodeWorkspace PlanDecodeWorkspace(const DecodeArgs& args, const Device& device
 }
 
 cudaError_t LaunchDecode(const DecodeArgs& args, const Queue& queue) {
+  if constexpr (kHasHopperKernels) {
+    if (args.teams == 1 &&
+        DecodeTiling(args, queue.device).CutTiles(args, queue.device).blocks_log2)
+      return LaunchHopperDecode(args, queue);
+  }
   const cudaError_t error = args.key_spans ? LaunchKeySpans(args, queue) : cudaSuccess;
   return error ? error : LaunchDecodePieces(args, queue);
 }

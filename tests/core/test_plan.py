@@ -294,8 +294,8 @@ def test_every_paged_plan_fits_its_gpu(cuda, gpu):
             extents = {axis: int(pick(x)) for axis, x in (sizes | {"l": [1, 20, 8192]}).items()}
             extents = tuple((dict(call.extents) | extents).items())
             made = plan.ask(cuda, dataclasses.replace(call, extents=extents), 1, GPUS[gpu])
-            may_prefill = gpu == "H100" and cache == "bfloat16"
-            assert made.launches[0].kernel in ["sm80/decode", *["sm90/forward"] * may_prefill]
+            hoppers = ["sm90/decode", "sm90/forward"] * (gpu == "H100" and cache == "bfloat16")
+            assert made.launches[0].kernel in ["sm80/decode", *hoppers]
             for _, blocks, threads, shared_bytes in made.launches:
                 assert blocks >= 1 and threads in range(32, 1025, 32)
                 assert shared_bytes <= GPUS[gpu].shared_bytes_per_block

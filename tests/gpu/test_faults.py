@@ -137,12 +137,22 @@ CASES = {
         [(2, 200, 2, 128), *[(2, 1100, 2, 128)] * 2],
         "VisitSpans",
     ),
-    "attention-decode": attention(128, "JoinPieces", 1, 2000, window=(None, 0), query_offset=1900),
+    "attention-decode": attention(
+        128, "JoinPieces", 1, 20000, window=(None, 0), query_offset=19000
+    ),
+    "attention-decode-clusters": attention(
+        128, "Decode", 7, 1000, window=(None, 0), query_offset=900
+    ),
     "attention-decode-short": attention(64, "Decode", 2, 300, window=(150, 0), query_offset=280),
     "attention-decode-padded": (
-        bind(jax_ops.dot_product_attention, key_value_seq_lengths=np.array([1999, 300])),
-        [(2, 5, 8, 64), *[(2, 2000, 1, 64)] * 2],
+        bind(jax_ops.dot_product_attention, key_value_seq_lengths=np.array([9999, 300])),
+        [(2, 5, 8, 64), *[(2, 10000, 1, 64)] * 2],
         "KeySpans",
+    ),
+    "attention-decode-ragged": (
+        bind(jax_ops.dot_product_attention, key_value_seq_lengths=np.arange(24) * 99),
+        [(24, 5, 16, 64), *[(24, 2400, 2, 64)] * 2],
+        "JoinFewPieces",
     ),
     "attention-decode-biased": (
         jax_ops.dot_product_attention,

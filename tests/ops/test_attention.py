@@ -149,7 +149,7 @@ def test_each_way_of_decoding_reaches_the_kernel(on_a_gpu):
     for attend, first in [
         (
             functools.partial(
-                jax_ops.sliding_window_attention, window=(9999, 0), query_offset=lengths
+                jax_ops.sliding_window_attention, window=(19000, 0), query_offset=lengths
             ),
             "",
         ),

@@ -106,10 +106,30 @@ def test_a_short_cache_takes_one_kernel(size, cache, heads, planned):
     assert planned == {"sm80/decode"}
 
 
+@pytest.mark.hopper
+@crossed(
+    {
+        "size, dtype, page, group, queries": [
+            (24, "float16", 1536, 1, 1),
+            (128, "bfloat16", 768, 5, 3),
+            (200, "bfloat16", 384, 3, 1),
+            (64, "bfloat16", 256, 7, 5),
+            (256, "float16", 256, 16, 4),
+        ],
+        "length": [250, 0, 40],
+    }
+)
+def test_few_rows_take_a_cluster_each(size, dtype, page, group, queries, length, planned):
+    """Some of a cluster's blocks may get no keys."""
+    options = {"size": size, "dtype": dtype, "page": page, "sinks": np.linspace(-1, 1, group)}
+    check([length], queries, heads=(group, 1), **options)
+    assert "sm90/decode" in planned
+
+
 @pytest.mark.parametrize("lengths", [[5000] * 4, [4700, 0, 31, 2222]], ids=["equal", "ragged"])
 def test_a_long_cache_is_shared_out(lengths, planned):
     check(lengths, heads=(2, 1), size=16, page=48, window=(4500, 0), sinks=[0.5, -1.0])
-    assert planned == {"sm80/decode", "sm80/join_pieces"}
+    assert planned - {"sm90/decode"} == {"sm80/decode", "sm80/join_pieces"}
 
 
 @pytest.mark.parametrize("window", [(None, 0), (40, 0)], ids=str)

@@ -17,9 +17,19 @@ __device__ inline SharedAddress InBlock(int rank, SharedAddress address) {
   return address;
 }
 
+__device__ inline char* InBlock(int rank, char* shared) {
+  asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
+  return shared;
+}
+
 // A barrier for every thread of the cluster.
 __device__ inline void SyncCluster() {
   asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
+}
+
+// The same, but it orders no access, and so does not wait for writes to global memory.
+__device__ inline void MeetCluster() {
+  asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
 }
 
 // The same pointer to shared memory, held in a register. Otherwise each use reads a slow special

@@ -1,279 +1,79 @@
-// out = softmax(scale * Q K^T) V for few queries against a long cache, contiguous or paged.
-//
-// A block owns one key head over a share of all the keys (decode_schedule.cuh), and reads each key
-// once for a tile of rows, 16 to a warp. A block is often one warp, with several on a
-// multiprocessor. Its ring runs on from tile to tile. A second kernel joins the tiles that were
-// cut. Where that would take too long, a block has one whole tile, and its warps a part each.
+// Launches the decode kernel, and joins the pieces that its teams leave.
 
 #include "attention/kernels.h"
-#include "attention/sm80/float8_mma.cuh"
-#include "attention/sm80/key_loader.cuh"
-#include "attention/sm80/merge.cuh"
-#include "common/launch.cuh"
+#include "attention/sm80/decode_kernel.cuh"
 
 namespace jax_ops::attention {
 namespace {
 
-// A warp's registers for one piece.
-template <typename Mma>
-class DecodePass {
- public:
-  using T = typename Mma::T;
-  static constexpr Side kOwn = Side::kQueries;
-  static constexpr int kQueryRowBytes = Mma::kWidth * sizeof(T) + 16;
-  static constexpr int kKeys = KeyLoader<Mma>::kKeys, kGroups = kKeys / 16;
+constexpr int kManyPieces = 3 * kMergeLoads, kJoinThreads = 256;
 
-  __device__ DecodePass(const DecodeParams& params, const DecodeTile& tile, int head, char* own)
-      : params_(params),
-        place_{tile.sequence, head, 0, tile.first_row + 16 * params.WarpInTile()},
-        mask_(params.problem, tile.band, place_, true, [&](int row) { return IdOf(row); }),
-        key_scale_(ScaleOf(params.table.key_scale)) {
-    CopyQueries(own);
-    query_.Load(own);
-    out_.Clear();
-    softmax_.Reset();
-    if (tile.has_bad_length) softmax_.sum[0] = softmax_.sum[1] = kNaN<float>;
+// A row of a Cut.
+struct CutRow {
+  const DecodeParams& params;
+  int head, first_team, row_in_tile, sequence, row;
+  int pieces = 0;  // Or the row needs no joining.
+
+  __device__ CutRow(const DecodeParams& params, int index) : params(params) {
+    const Divisor::Result by_row = params.by_rows.DivMod(index);
+    const Divisor::Result by_head = params.by_heads.DivMod(by_row.quotient);
+    row_in_tile = by_row.remainder, head = by_head.remainder;
+    const Cut cut = by_head.quotient < params.cuts() ? params.CutAt(head, by_head.quotient) : Cut{};
+    const Divisor::Result by_tile = params.by_tiles.DivMod(cut.tile);
+    first_team = cut.first_team, sequence = by_tile.quotient;
+    row = by_tile.remainder * params.tiling.tile_rows + row_in_tile;
+    if (cut.teams > 1 && row < params.problem.rows()) pieces = cut.teams;
   }
 
-  __device__ void Visit(const char* stage, int first_key) {
-    constexpr StageLayout kLayout(Mma::kDataBytes);
-    int slots[kGroups];
-#pragma unroll
-    for (int g = 0; g < kGroups; ++g) slots[g] = 16 * g * Mma::Streamed::kPitch;
-    Scores s[kGroups];
-    Mma::template RowProducts<kOwn>(s, query_, stage, slots);
-    ForEachSum<kGroups>([&](int g, int j, int i) { s[g][j][i] *= key_scale_; });
-    params_.logits.Transform<Mma::kExact>(s, place_.sequence);
-    const auto* const ids = reinterpret_cast<const int32_t*>(stage + kLayout.ids);
-    const int32_t id = ids[LaneIndex() % kKeys];
-    mask_.Apply(s, first_key, mask_.IsMixed(id, id), [&](int g) { return ids + 16 * g; });
-    float shrink[2];
-    if (softmax_.Update<Mma::kExact>(s, params_.logits, shrink)) out_.Scale(shrink);
-#pragma unroll
-    for (int g = 0; g < kGroups; ++g) out_.Add(s[g], stage + kLayout.values + slots[g]);
+  __device__ float* Piece(int i) const { return params.Piece(head, first_team + i, i == 0); }
+  __device__ auto Denominators() const {
+    return [&](int i) { return params.Denominators(Piece(i))[row_in_tile]; };
   }
-
-  // `piece` is null for a whole tile.
-  __device__ void End(bool starts_tile, float* piece) const {
-    const Problem& p = params_.problem;
-    OnlineSoftmax::Row rows[2];
-    softmax_.Finish(rows, p.sinks && starts_tile,
-                    {SinkOf(p, place_, place_.Index(0)), SinkOf(p, place_, place_.Index(1))});
-    const float value_scale = ScaleOf(params_.table.value_scale);
-    const float factors[2] = {rows[0].normalizer * value_scale, rows[1].normalizer * value_scale};
-    const int half = softmax_.StoredHalf(), first = 16 * params_.WarpInTile() + LaneIndex() / 4;
-    const bool stores_sum = LaneIndex() % 4 < 2 && place_.Index(half) < p.rows();
-    if (!piece) {
-      if (stores_sum && p.lse) {
-        StoreLse(params_.logits, softmax_.StoredOf(rows), p.lse, p.denominators,
-                 p.FirstStatistic(place_.sequence, place_.head) + place_.Index(half));
-      }
-      return HeadRows<kOwn>(p, p.out, place_.sequence, place_.head)
-          .Store<T>(out_, place_.first, factors);
-    }
-    if (stores_sum) params_.Denominators(piece)[first + 8 * half] = softmax_.StoredOf(rows);
-    const int width = params_.tiling.result_words;
-#pragma unroll
-    for (int i = 0; i < 2; ++i)
-      out_.Store(i, factors[i], piece + (first + 8 * i) * width,
-                 place_.Index(i) < p.rows() ? width : 0);
+  __device__ auto Results() const {
+    return [&](int i) { return Piece(i) + row_in_tile * params.tiling.result_words; };
   }
-
- private:
-  __device__ int32_t IdOf(int row) const {
-    const Problem& p = params_.problem;
-    return p.query_ids ? p.Ids<kOwn>(place_.sequence)[p.Locate<kOwn>(row).quotient] : 0;
-  }
-
-  __device__ float ScaleOf(const Shared& scales) const {
-    return scales.data ? scales.At<float>(place_.sequence, params_.problem.kv_heads)[place_.head]
-                       : 1;
-  }
-
-  // Through registers: waiting for an asynchronous copy would wait for the whole ring.
-  __device__ void CopyQueries(char* own) const {
-    constexpr int kPieces = Mma::kWidth * sizeof(T) / 16;
-    const Problem& p = params_.problem;
-    const HeadRows<kOwn> queries(p, p.query, place_.sequence, place_.head);
-    const auto source_of = [&](int piece) -> const char* {
-      const int row = place_.first + piece / kPieces, byte = piece % kPieces * 16;
-      return byte < queries.Bytes(row) ? queries.Row(row, byte) : nullptr;
-    };
-    const auto place_of = [&](int piece) {
-      return ptx::ToShared(own) + piece / kPieces * kQueryRowBytes + piece % kPieces * 16;
-    };
-    __syncwarp();  // Every lane has read the last tile's queries.
-    uint4 pieces[kPieces / 2] = {};
-#pragma unroll
-    for (int i = 0; i < kPieces / 2; ++i) {
-      if (place_.first + i * kWarpSize / kPieces >= p.rows()) break;
-      const char* const source = source_of(LaneIndex() + i * kWarpSize);
-      if (source && p.aligned) pieces[i] = *reinterpret_cast<const uint4*>(source);
-    }
-#pragma unroll
-    for (int i = 0; i < kPieces / 2; ++i)
-      ptx::StoreShared(place_of(LaneIndex() + i * kWarpSize), pieces[i]);
-#pragma unroll 1
-    for (int piece = LaneIndex(); !p.aligned && piece < 16 * kPieces; piece += kWarpSize)
-      CopyByBytes(place_of(piece), source_of(piece));
-    __syncwarp();  // They are written.
-  }
-
-  const DecodeParams& params_;
-  Place place_;
-  Mask<kOwn> mask_;
-  float key_scale_;
-  typename Mma::OwnRows query_;
-  typename Mma::template Sums<Mma::kWidth> out_;
-  OnlineSoftmax softmax_;
 };
 
-// Averages the pieces that the block's warps left in their rings. The whole block calls this.
-template <typename Mma>
-__device__ void JoinParts(const DecodeParams& params, int sequence, int head, auto piece) {
-  using T = typename Mma::T;
-  constexpr int kVectors = Mma::kWidth / 4;
-  const Problem& p = params.problem;
-  const int width = params.tiling.result_words;
-  const HeadRows<Side::kQueries> out(p, p.out, sequence, head);
-#pragma unroll 1
-  for (int item = threadIdx.x; item < p.rows() * kVectors; item += blockDim.x) {
-    const int row = item / kVectors, column = item % kVectors * 4;
-    if (column >= width) continue;
-    Denominator whole{-kInfinity<float>, 0};
-    float sums[4] = {};
-#pragma unroll 1
-    for (int i = 0; i < params.parts; ++i) {
-      const Denominator own = params.Denominators(piece(i))[row];
-      const auto result = Vector<float>::Load(piece(i) + row * width + column);
-      const float top = fmaxf(whole.shift, own.shift), shrink = WeightBelow(whole.shift, top);
-      const float share = own.total * WeightBelow(own.shift, top);
-      whole = {top, whole.total * shrink + share};
-      for (int j = 0; j < 4; ++j) sums[j] = sums[j] * shrink + share * result[j];
-    }
-    const float factor = whole.total == 0 ? 0 : 1 / whole.total;
-    for (int j = 0; j < 4; ++j)
-      reinterpret_cast<T*>(out.Row(row))[column + j] = static_cast<T>(factor * sums[j]);
-    if (column == 0 && p.lse) {
-      StoreLse(params.logits, whole, p.lse, p.denominators, p.FirstStatistic(sequence, head) + row);
-    }
-  }
-}
-
-template <typename Mma>
-__global__ void __launch_bounds__(kWarpSize* kMostDecodeWarps, 1)
-    DecodeKernel(const __grid_constant__ DecodeParams params) {
-  using Pass = DecodePass<Mma>;
-  constexpr StageLayout kLayout(Mma::kDataBytes);
-  static_assert(kLayout.values == kLayout.keys * Mma::Streamed::kPitch);
-  const auto ring_of = [&](int part) {
-    return DynamicSharedMemory() + part * params.tiling.shared_bytes;
-  };
-  const auto part_piece = [&](int part) { return reinterpret_cast<float*>(ring_of(part)); };
-  const int part = params.parts > 1 ? Uniform(WarpIndex()) : 0;
-  char* const ring = ring_of(part);
-  char* const own =
-      ring + kRingStages * kLayout.bytes + params.WarpInTile() * 16 * Pass::kQueryRowBytes;
-  // Heads vary fastest: blocks that run together then read neighbouring bytes.
-  const auto [team, head] = params.by_heads.DivMod(blockIdx.x);
-  const bool writes_cuts = params.teams > 1 && threadIdx.x == 0;
-  const bool has_own_cut = params.teams <= params.tiles;
-  if (writes_cuts && has_own_cut) params.CutAt(head, team) = {};
-  TeamShare share = FindShare<Pass::kKeys>(params, team, part);
-  if (share.size == 0) return;
-
-  KeyLoader<Mma> loader(params, head, share);
-#pragma unroll 1
-  for (int slot = 0; slot < kRingStages - 1; ++slot) {
-    loader.Load(ring + slot * kLayout.bytes);
-    ptx::CommitCopies();
-  }
-#pragma unroll 1
-  for (int slot = 0;; ++share.tile, share.stage = 0) {
-    const DecodeTile tile(params, share.tile);
-    const int rest = tile.Stages(Pass::kKeys) - share.stage, stages = min(rest, share.stages);
-    const bool starts_tile = share.stage == 0, is_whole = starts_tile && stages == rest;
-    if (writes_cuts && starts_tile) {
-      params.CutAt(head, has_own_cut ? team : share.tile) = {
-          share.tile, team, 1 + CeilDiv(rest - stages, share.size)};
-    }
-    share.stages -= stages;
-    Pass pass(params, tile, head, own);
-    const int first_key = tile.keys.begin + share.stage * Pass::kKeys;
-#pragma unroll 1
-    for (int key = first_key, end = key + stages * Pass::kKeys; key < end; key += Pass::kKeys) {
-      ptx::WaitForCopies<kRingStages - 2>();
-      // This stage has landed, and the last one has been read.
-      params.parts > 1 ? __syncwarp() : __syncthreads();
-      loader.Load(ring + (slot == 0 ? kRingStages - 1 : slot - 1) * kLayout.bytes);
-      ptx::CommitCopies();
-      pass.Visit(ring + slot * kLayout.bytes, key);
-      slot = slot + 1 == kRingStages ? 0 : slot + 1;
-    }
-    float* piece = is_whole ? nullptr : params.Piece(head, team, starts_tile);
-    if (params.parts > 1) piece = part_piece(part), __syncwarp();  // The ring has been read.
-    pass.End(starts_tile, piece);
-    if (share.stages == 0) break;
-  }
-  if (params.parts == 1) return;
-  __syncthreads();  // The pieces are written.
-  JoinParts<Mma>(params, share.tile, head, part_piece);
-}
-
-// A block owns one row of a Cut.
+// A block for each row.
 template <typename T>
 __global__ void __launch_bounds__(kWarpSize* kMostMergeWarps)
     JoinPiecesKernel(const __grid_constant__ DecodeParams params) {
-  const Problem& p = params.problem;
-  const int tile_rows = params.tiling.tile_rows;
-  const Divisor::Result by_row = params.by_rows.DivMod(blockIdx.x);
-  const Divisor::Result by_head = params.by_heads.DivMod(by_row.quotient);
-  const int row = by_row.remainder, head = by_head.remainder;
-  const Cut cut = params.CutAt(head, by_head.quotient);
-  const auto [sequence, tile] = params.by_tiles.DivMod(cut.tile);
-  if (cut.teams < 2 || tile * tile_rows + row >= p.rows()) return;
-  const auto piece = [&](int i) { return params.Piece(head, cut.first_team + i, i == 0); };
-  MergeRow<T>(
-      p, params.logits, sequence, head, tile * tile_rows + row, cut.teams,
-      [&](int i) { return params.Denominators(piece(i))[row]; },
-      [&](int i) { return piece(i) + row * params.tiling.result_words; });
+  const CutRow cut(params, blockIdx.x);
+  if (cut.pieces == 0) return;
+  MergeRow<T>(params.problem, params.logits, cut.sequence, cut.head, cut.row, cut.pieces,
+              cut.Denominators(), cut.Results());
 }
 
-template <typename Mma>
-cudaError_t LaunchTyped(const DecodeParams& params, const Queue& queue) {
-  const int64_t heads = params.problem.kv_heads;
-  const DecodeTiling& tiling = params.tiling;
-  const int teams = params.teams > 1 ? params.teams : params.tiles;
-  const Grid grid{teams * heads, kWarpSize * tiling.warps * params.parts,
-                  tiling.shared_bytes * params.parts};
-  const cudaError_t error = Launch("sm80/decode", DecodeKernel<Mma>, grid, queue, params);
-  if (error || params.teams == 1) return error;
-  return Launch("sm80/join_pieces", JoinPiecesKernel<typename Mma::T>,
-                MergeGrid(params.cuts() * heads * tiling.tile_rows, teams / params.tiles), queue,
-                params);
+// A few lanes for every four columns.
+template <typename T>
+__global__ void __launch_bounds__(kJoinThreads)
+    JoinFewPiecesKernel(const __grid_constant__ DecodeParams params) {
+  const unsigned item = (blockIdx.x * blockDim.x + threadIdx.x) >> params.merge_lanes_log2;
+  const int vectors = params.tiling.width / 4, column = (item & (vectors - 1)) * 4;
+  const CutRow cut(params, item >> (__ffs(vectors) - 1));
+  MergeColumns<T>(params.problem, params.logits, cut.sequence, cut.head, cut.row, column,
+                  column < params.tiling.result_words ? cut.pieces : 0,
+                  1 << params.merge_lanes_log2, cut.Denominators(), cut.Results());
+}
+
+template <typename T>
+cudaError_t LaunchJoin(const DecodeParams& params, const Queue& queue) {
+  const int64_t rows = int64_t{params.cuts()} * params.problem.kv_heads * params.tiling.tile_rows;
+  if (const int pieces = params.teams / params.tiles; pieces >= kManyPieces)
+    return Launch("sm80/join_pieces", JoinPiecesKernel<T>, MergeGrid(rows, pieces), queue, params);
+  const int64_t threads = rows * params.tiling.width / 4 << params.merge_lanes_log2;
+  return Launch("sm80/join_pieces", JoinFewPiecesKernel<T>,
+                {CeilDiv(threads, kJoinThreads), kJoinThreads}, queue, params);
 }
 
 }  // namespace
 
 cudaError_t LaunchDecodePieces(const DecodeArgs& args, const Queue& queue) {
   const DecodeParams params(args, queue.device);
-  return DispatchFloat(args.type, [&]<typename T>() {
-    const auto launch = [&]<int kWidth>() {
-      if constexpr (sizeof(T) == 8 || kWidth * sizeof(T) > kMaxDecodeHeadBytes) {
-        return cudaErrorInvalidValue;
-      } else if constexpr (sizeof(T) == 4) {
-        // Always exact: the products have time to spare.
-        return LaunchTyped<WarpMma<T, kWidth, true, true, SwizzledRows>>(params, queue);
-      } else {
-        return args.table.is_float8
-                   ? LaunchTyped<Float8Mma<T, kWidth>>(params, queue)
-                   : LaunchTyped<WarpMma<T, kWidth, false, false, SwizzledRows>>(params, queue);
-      }
-    };
-    const int width = params.tiling.width;
-    return width == 64    ? launch.template operator()<64>()
-           : width == 128 ? launch.template operator()<128>()
-                          : launch.template operator()<256>();
+  return DispatchDecode(args, params.tiling, [&]<typename Mma>() {
+    const cudaError_t error =
+        Launch("sm80/decode", DecodeKernel<Mma, LoneBlock>, params.grid(), queue, params);
+    return error || params.teams == 1 ? error : LaunchJoin<typename Mma::T>(params, queue);
   });
 }
 

@@ -2,11 +2,13 @@
 //
 // The stages of all tiles of rows, by the sequences' real lengths, make one line. Teams take equal
 // shares of it. The part of a tile that falls in one share is a piece. With one team there is no
-// line: each tile has a block, whose warps may cut it into equal parts.
+// line: each tile has a block, or a cluster, whose warps may cut it into equal parts.
 #pragma once
 
+#include <bit>
+
 #include "attention/sm80/decode_tiling.h"
-#include "attention/softmax.cuh"
+#include "attention/sm80/merge.cuh"
 
 namespace jax_ops::attention {
 
@@ -17,7 +19,9 @@ struct DecodeParams {
   DecodeTiling tiling;
   const int32_t* key_spans;
   float* pieces;
-  int teams, tiles, parts;
+  int teams, tiles;
+  int parts = 1, blocks_log2 = 0;  // See TileParts.
+  int merge_lanes_log2;
   Divisor by_heads, by_rows, by_tiles, by_page;
 
   DecodeParams(const DecodeArgs& args, const Device& device)
@@ -29,11 +33,31 @@ struct DecodeParams {
         pieces(args.pieces),
         teams(args.teams),
         tiles(args.batch * tiling.tiles_per_sequence),
-        parts(teams == 1 ? tiling.CountParts(args, device) : 1),
         by_heads(args.kv_heads),
         by_rows(tiling.tile_rows),
         by_tiles(tiling.tiles_per_sequence),
-        by_page(std::max(table.page_size, 1)) {}
+        by_page(std::max(table.page_size, 1)) {
+    if (teams == 1) {
+      const TileParts cut = tiling.CutTiles(args, device);
+      parts = cut.parts, blocks_log2 = cut.blocks_log2;
+    }
+    // The longest tiles of a line have about twice the usual pieces. More lanes shorten a join only
+    // while threads are idle.
+    const unsigned loads = CeilDiv(teams == 1 ? all_parts() : 2 * teams / tiles + 1, kMergeLoads);
+    const int64_t tile_items = tiling.tile_rows * tiling.width / 4;
+    const uint64_t spare =
+        teams == 1 ? (grid().threads << blocks_log2) / tile_items
+                   : 1024 * device.multiprocessors / (tile_items * cuts() * args.kv_heads);
+    merge_lanes_log2 =
+        std::min<int>(std::min<int>(std::bit_width(loads - 1), std::bit_width(spare / 2)), 3);
+  }
+
+  Grid grid() const {
+    return {int64_t{teams > 1 ? teams : tiles} * problem.kv_heads << blocks_log2,
+            kWarpSize * tiling.warps * parts, tiling.shared_bytes * parts};
+  }
+
+  __host__ __device__ int all_parts() const { return parts << blocks_log2; }
 
   // Which 16 of a tile's rows the warp has.
   __device__ int WarpInTile() const { return parts > 1 ? 0 : Uniform(WarpIndex()); }
@@ -97,7 +121,7 @@ __device__ TeamShare FindShare(const DecodeParams& params, int team, int part) {
   };
   if (params.teams == 1) {
     const int tile = params.tiles - 1 - team;  // A prompt's last rows have the most keys.
-    const int stages = stages_of(tile), size = CeilDiv(stages, params.parts);
+    const int stages = stages_of(tile), size = CeilDiv(stages, params.all_parts());
     const int start = min(part * size, stages);
     return {tile, start, min(size, stages - start), size};
   }

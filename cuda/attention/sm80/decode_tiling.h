@@ -28,6 +28,12 @@ struct alignas(16) Cut {
   int tile, first_team, teams;
 };
 
+// With one team, a tile goes to 2^blocks_log2 blocks, in each of which `parts` warps have a ring
+// and keys of their own. A tile of over 16 rows has one part to a block.
+struct TileParts {
+  int parts, blocks_log2;
+};
+
 struct DecodeTiling {
   int width;  // Heads are padded with zeros to this.
   StageLayout stage;
@@ -60,21 +66,36 @@ struct DecodeTiling {
     if (tiles > 1024 || tiles * stages > (1 << 30)) return 1;
     const int64_t teams = std::max(CountResident(device, 1) / args.kv_heads, 1);
     // Short tiles end before a join would, unless they leave most of the GPU idle.
-    const int64_t part = CeilDiv(stages, MostParts(device));
+    const int64_t part = CeilDiv(stages, MostParts(device) << CutTiles(args, device).blocks_log2);
     if (part <= std::min<int64_t>(6 + 2 * tiles * stages / teams, 16)) return 1;
     return std::min(teams, tiles * stages / kLeastTeamStages);
   }
 
-  // For one team, the warps that share a tile of up to 16 rows. Each has a ring of its own.
-  int CountParts(const DecodeArgs& args, const Device& device) const {
+  TileParts CutTiles(const DecodeArgs& args, const Device& device) const {
     const int64_t stages = MostStages(args), blocks = int64_t{args.batch} * args.kv_heads;
     int parts = std::min<int64_t>(MostParts(device), stages);
     // Parts cost a join, and short tiles need them only to fill the GPU.
     while (stages <= 32 && parts > 1 && blocks > CountResident(device, parts)) parts /= 2;
-    return parts;
+    int blocks_log2 = 0;
+    while (TakesClusters(args, device) && blocks_log2 < 3) {
+      const int64_t doubled = blocks * tiles_per_sequence << (blocks_log2 + 1);
+      const int64_t part = CeilDiv(stages, parts << blocks_log2);
+      // Half the multiprocessors about fill the memory's bandwidth, and larger clusters would not
+      // all find room at once. But a long part may be a long sequence among short ones.
+      const bool may_fill = blocks_log2 == 0 && part >= 12;
+      if (part <= 2 || doubled > device.multiprocessors * (may_fill ? 1 : 0.625)) break;
+      ++blocks_log2;
+    }
+    return {parts, blocks_log2};
   }
 
  private:
+  // sm90/decode.cu is built for 16-bit caches. A block leaves its piece in its own memory.
+  bool TakesClusters(const DecodeArgs& args, const Device& device) const {
+    return kHasHopperKernels && device.is_hopper() && SizeOf(args.type) == 2 &&
+           !args.table.is_float8 && sizeof(float) * piece_words <= shared_bytes;
+  }
+
   int MostParts(const Device& device) const {
     return warps > 1
                ? 1

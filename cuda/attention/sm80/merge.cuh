@@ -12,39 +12,22 @@ namespace jax_ops::attention {
 inline constexpr int kMostMergeWarps = 16;
 inline constexpr int kMergeLoads = 4;  // The results that a warp takes at once.
 
-struct alignas(16) WarpMerge {
-  float sums[kMaxUsualHeadSize];
-  Denominator denominator;
-};
+// Four columns of some results, weighted by their denominators and summed.
+struct WeightedSums {
+  Denominator whole{-kInfinity<float>, 0};
+  Vector<float> sums{};
 
-// A block for each row, which has about `count` results.
-inline Grid MergeGrid(int64_t rows, int count) {
-  const int warps = std::clamp(CeilDiv(count, kMergeLoads), 1, kMostMergeWarps);
-  return {rows, kWarpSize * warps, warps * sizeof(WarpMerge)};
-}
-
-// Averages `count` results by their shares of the denominator, in a fixed order, and stores the
-// row. `result_of(i)` points at float32 values. The whole block calls this.
-template <typename T, typename DenominatorOf, typename ResultOf>
-__device__ void MergeRow(const Problem& p, const Logits& logits, int sequence, int head, int row,
-                         int count, DenominatorOf denominator_of, ResultOf result_of) {
-  constexpr Denominator kEmpty{-kInfinity<float>, 0};
-  WarpMerge* const merges = reinterpret_cast<WarpMerge*>(DynamicSharedMemory());
-  const int width = p.out.row_bytes / sizeof(T), warps = blockDim.x / kWarpSize;
+  // Takes kMergeLoads results from `first` on, and again after each `step`, of those below `count`.
+  __device__ WeightedSums(int first, int step, int count, auto denominator_of, auto columns_of) {
 #pragma unroll 1
-  for (int column = 4 * LaneIndex(); column < width; column += 4 * kWarpSize) {
-    Denominator whole = kEmpty;
-    Vector<float> sums{};
-#pragma unroll 1
-    for (int first = kMergeLoads * WarpIndex(); first < count; first += kMergeLoads * warps) {
+    for (; first < count; first += step) {
       Denominator parts[kMergeLoads];
       Vector<float> results[kMergeLoads];
       float top = whole.shift;
 #pragma unroll
       for (int i = 0; i < kMergeLoads; ++i) {
         const int index = min(first + i, count - 1);
-        parts[i] = denominator_of(index),
-        results[i] = Vector<float>::Load(result_of(index) + column);
+        parts[i] = denominator_of(index), results[i] = Vector<float>::Load(columns_of(index));
         top = fmaxf(top, parts[i].shift);
       }
       const float shrink = WeightBelow(whole.shift, top);
@@ -58,6 +41,53 @@ __device__ void MergeRow(const Problem& p, const Logits& logits, int sequence, i
         for (int j = 0; j < 4; ++j) sums.words[j] += share * results[i][j];
       }
     }
+  }
+};
+
+struct alignas(16) WarpMerge {
+  float sums[kMaxUsualHeadSize];
+  Denominator denominator;
+};
+
+// A block for each row, which has about `count` results.
+inline Grid MergeGrid(int64_t rows, int count) {
+  const int warps = std::clamp(CeilDiv(count, kMergeLoads), 1, kMostMergeWarps);
+  return {rows, kWarpSize * warps, warps * sizeof(WarpMerge)};
+}
+
+// MergeRow for four columns of a row with few results, by `lanes` neighbouring lanes. The whole
+// warp calls this, with a count of 0 in lanes that have no row.
+template <typename T>
+__device__ void MergeColumns(const Problem& p, const Logits& logits, int sequence, int head,
+                             int row, int column, int count, int lanes, auto denominator_of,
+                             auto result_of) {
+  const int lane = LaneIndex() & (lanes - 1);
+  auto [own, sums] = WeightedSums(kMergeLoads * lane, kMergeLoads * lanes, count, denominator_of,
+                                  [&](int i) { return result_of(i) + column; });
+  const float top = LaneMax(own.shift, lanes), weight = WeightBelow(own.shift, top);
+  const Denominator whole{top, LaneSum(own.total * weight, lanes)};
+  for (float& sum : sums.words) sum = LaneSum(sum * weight, lanes);
+  if (count == 0 || lane != 0) return;
+  T* const out = reinterpret_cast<T*>(HeadRows<Side::kQueries>(p, p.out, sequence, head).Row(row));
+  const float factor = whole.total == 0 ? 0 : 1 / whole.total;
+  for (int j = 0; j < 4; ++j) out[column + j] = static_cast<T>(factor * sums[j]);
+  if (column == 0 && p.lse)
+    StoreLse(logits, whole, p.lse, p.denominators, p.FirstStatistic(sequence, head) + row);
+}
+
+// Averages `count` results by their shares of the denominator, in a fixed order, and stores the
+// row. `result_of(i)` points at float32 values. The whole block calls this.
+template <typename T, typename DenominatorOf, typename ResultOf>
+__device__ void MergeRow(const Problem& p, const Logits& logits, int sequence, int head, int row,
+                         int count, DenominatorOf denominator_of, ResultOf result_of) {
+  constexpr Denominator kEmpty{-kInfinity<float>, 0};
+  WarpMerge* const merges = reinterpret_cast<WarpMerge*>(DynamicSharedMemory());
+  const int width = p.out.row_bytes / sizeof(T), warps = blockDim.x / kWarpSize;
+#pragma unroll 1
+  for (int column = 4 * LaneIndex(); column < width; column += 4 * kWarpSize) {
+    const auto [whole, sums] =
+        WeightedSums(kMergeLoads * WarpIndex(), kMergeLoads * warps, count, denominator_of,
+                     [&](int i) { return result_of(i) + column; });
     sums.Store(merges[WarpIndex()].sums + column);
     if (column == 0) merges[WarpIndex()].denominator = whole;
   }

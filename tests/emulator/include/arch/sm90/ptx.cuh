@@ -7,8 +7,12 @@ namespace jax_ops::ptx {
 
 using emulator::ClusterRank;
 using emulator::SyncCluster;
+inline void MeetCluster() { SyncCluster(); }
 
 inline SharedAddress InBlock(int rank, SharedAddress address) { return address | rank << 24; }
+inline char* InBlock(int rank, char* shared) {
+  return emulator::CheckedShared(rank, ToShared(shared), 1, 1);
+}
 
 template <typename V>
 V& InCluster(SharedAddress address) {
