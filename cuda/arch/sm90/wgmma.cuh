@@ -1,7 +1,7 @@
 // A warpgroup's asynchronous matrix products on 16-bit types: 64 x n x 16, for n of 32 to 256.
 //
-// Operands in shared memory are panels: rows of 128 bytes, from a 1024-byte boundary, in the copy
-// engine's 128-byte swizzle (a row's 16-byte piece i is at place i ^ (row % 8)).
+// Operands in shared memory are panels: rows of 128 bytes, from a 1024-byte boundary, in TMA's
+// 128-byte swizzle (a row's 16-byte piece i is at place i ^ (row % 8)).
 #pragma once
 
 #include "arch/sm90/ptx.cuh"

@@ -15,10 +15,15 @@ namespace {
 template <typename Mma, int kWarps>
 struct Memory {
   using Rows = typename Mma::Streamed;
+  static constexpr int kThreads = kWarps * kWarpSize;
   static constexpr int kOwnGroups = Mma::kWidth <= 128 ? 2 : 1, kRows = 16 * kOwnGroups * kWarps;
-  static constexpr int kGroups = Mma::kWidth <= 128 ? 4 : kWarps == 4 ? 3 : 2, kKeys = 16 * kGroups;
+  // The widest queries would leave one block little room for keys, so it holds their first half in
+  // registers.
+  static constexpr int kHeldSteps = Mma::kWidth > 128 && kWarps == 8 ? Mma::kSteps / 2 : 0;
+  static constexpr int kGroups = Mma::kWidth > 128 && kWarps == 4 ? 3 : 4, kKeys = 16 * kGroups;
+  using QueryRows = SwizzledRows<Mma::kDataBytes - 32 * kHeldSteps>;
 
-  char query[kRows * Rows::kPitch], key[kKeys * Rows::kPitch], value[kKeys * Rows::kPitch];
+  char query[kRows * QueryRows::kPitch], key[kKeys * Rows::kPitch], value[kKeys * Rows::kPitch];
   int32_t query_ids[kRows], key_ids[kKeys];
 };
 
@@ -48,17 +53,39 @@ struct RowGroup {
   }
 };
 
-// s[i] = (group i of the rows at `query`) * transpose(key).
-template <typename Mma, int kOwnGroups, int kGroups>
-__device__ void MultiplyScores(Scores (&s)[kOwnGroups][kGroups], const char* query,
-                               const char* key) {
-  const ptx::SharedAddress own = Mma::LaneOfRows(query), streamed = Mma::LaneOfColumns(key);
+// Starts to copy the block's queries. Their held half passes through the values' tile.
+template <typename M>
+__device__ void CopyQueries(const Problem& p, const Place& tile, M& m) {
+  const auto copy = [&](char* to, int first_byte) {
+    CopyTiles<typename M::QueryRows, M::kRows, M::kThreads, Side::kQueries>(
+        tile.first, {{{p, p.query, tile.sequence, tile.head}, to, first_byte}},
+        [&](int row) { return tile.first + row < p.rows(); });
+  };
+  static_assert(M::kHeldSteps == 0 || sizeof(M::query) <= sizeof(M::value));
+  if (M::kHeldSteps > 0) copy(m.value, 0);
+  copy(m.query, 32 * M::kHeldSteps);
+}
+
+// s[i] = (group i of the rows that start in `held` and go on at `query`) * transpose(key).
+template <typename Mma, typename M, int kOwnGroups, int kGroups>
+__device__ void MultiplyScores(Scores (&s)[kOwnGroups][kGroups], const uint32_t (*held)[4],
+                               const char* query, const char* key) {
+  using Rows = typename M::QueryRows;
+  const ptx::SharedAddress own = Mma::template LaneOfRows<Rows>(query),
+                           streamed = Mma::LaneOfColumns(key);
   memset(s, 0, sizeof(s));
 #pragma unroll
   for (int step = 0; step < Mma::kSteps; ++step) {
     uint32_t a[kOwnGroups][4], b[4];
 #pragma unroll
-    for (int i = 0; i < kOwnGroups; ++i) ptx::LoadMatrices(a[i], Mma::SquareOf(own, i, step));
+    for (int i = 0; i < kOwnGroups; ++i) {
+      if (step < M::kHeldSteps) {
+        memcpy(a[i], held[step], sizeof(a[i]));
+      } else {
+        ptx::LoadMatrices(a[i],
+                          Rows::Along(own, 32 * (step - M::kHeldSteps)) + 16 * i * Rows::kPitch);
+      }
+    }
 #pragma unroll
     for (int g = 0; g < kGroups; ++g) {
       ptx::LoadMatrices(b, Mma::SquareOf(streamed, g, step));
@@ -89,7 +116,6 @@ template <typename Mma, int kWarps>
 __global__ void __launch_bounds__(kWarps* kWarpSize, 8 / kWarps)
     WideForwardKernel(const __grid_constant__ Params<Mma, kWarps> params) {
   using M = Memory<Mma, kWarps>;
-  constexpr int kThreads = kWarps * kWarpSize;
   M& m = *reinterpret_cast<M*>(DynamicSharedMemory());
   const Problem& p = params.problem;
   const Place tile = params.PlaceOfBlock();
@@ -97,13 +123,12 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 8 / kWarps)
   if (threadIdx.x < M::kRows)
     CopyId<Side::kQueries>(p, tile.sequence, tile.first + threadIdx.x, m.query_ids + threadIdx.x);
   using Rows = typename M::Rows;
-  CopyTiles<Rows, M::kRows, kThreads, Side::kQueries>(
-      tile.first, {{{p, p.query, tile.sequence, tile.head}, m.query}},
-      [&](int row) { return tile.first + row < p.rows(); });
+  using QueryRows = typename M::QueryRows;
+  CopyQueries(p, tile, m);
   const Range keys = params.FindStream(band, tile);
   // Unused keys reach only scores, and the mask replaces those.
   const auto copy_keys = [&](int first) {
-    CopyTiles<Rows, M::kKeys, kThreads, Side::kKeys>(
+    CopyTiles<Rows, M::kKeys, M::kThreads, Side::kKeys>(
         first, {{{p, p.key, tile.sequence, tile.head}, m.key}},
         [&](int key) { return key < keys.end - first; });
     if (threadIdx.x < M::kKeys)
@@ -112,6 +137,16 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 8 / kWarps)
   copy_keys(keys.begin);
 
   const int local = Uniform(WarpIndex()) * 16 * M::kOwnGroups;
+  uint32_t held[std::max(M::kHeldSteps, 1)][4];
+  if constexpr (M::kHeldSteps > 0) {
+    ptx::CommitCopies(), ptx::WaitForCopies();
+    __syncthreads();  // The queries have landed.
+    const ptx::SharedAddress own =
+        Mma::template LaneOfRows<QueryRows>(m.value + local * QueryRows::kPitch);
+#pragma unroll
+    for (int step = 0; step < M::kHeldSteps; ++step)
+      ptx::LoadMatrices(held[step], QueryRows::Along(own, 32 * step));
+  }
   const auto place_of = [&](int i) {
     return Place{tile.sequence, tile.head, 0, ptx::Opaque(tile.first + local) + 16 * i};
   };
@@ -119,12 +154,12 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 8 / kWarps)
   for (int first = keys.begin; first < keys.end; first += M::kKeys) {
     ptx::CommitCopies(), ptx::WaitForCopies();
     __syncthreads();  // The keys have landed, and the last values have been read.
-    CopyTiles<Rows, M::kKeys, kThreads, Side::kKeys>(
+    CopyTiles<Rows, M::kKeys, M::kThreads, Side::kKeys>(
         first, {{{p, p.value, tile.sequence, tile.head}, m.value}},
         [&](int key) { return (key < keys.end - first) & (!p.key_ids || m.key_ids[key] >= 0); });
     Scores s[M::kOwnGroups][M::kGroups];
     uint32_t weights[M::kOwnGroups][M::kGroups][4];
-    MultiplyScores<Mma>(s, m.query + local * Rows::kPitch, m.key);
+    MultiplyScores<Mma, M>(s, held, m.query + local * QueryRows::kPitch, m.key);
 #pragma unroll
     for (int i = 0; i < M::kOwnGroups; ++i) {
       params.logits.template Transform<false>(s[i], tile.sequence);

@@ -45,6 +45,7 @@ template <Side kSide>
 struct TileCopy {
   HeadRows<kSide> rows;
   const char* tile;
+  int first_byte = 0;  // Of each row.
 };
 
 // Starts to copy kRows rows from index `first` on, with zeros for each `row` that `is_used`
@@ -60,12 +61,12 @@ __device__ void CopyTiles(int first, const TileCopy<kSide> (&copies)[kArrays], a
 #pragma unroll
   for (int i = 0; i < kRows / kAtOnce; ++i) used[i] = is_used(own_row + i * kAtOnce);
 #pragma unroll
-  for (const auto& [rows, tile] : copies) {
+  for (const auto& [rows, tile, first_byte] : copies) {
 #pragma unroll
     for (int i = 0; i < kRows / kAtOnce; ++i) {
       ptx::CopyAsync<16>(ptx::ToShared(tile) + OffsetBelow<Layout>(own_row, i * kAtOnce, byte),
-                         rows.Row(first + own_row + i * kAtOnce, byte),
-                         (byte < rows.row_bytes()) & used[i]);
+                         rows.Row(first + own_row + i * kAtOnce, first_byte + byte),
+                         (first_byte + byte < rows.row_bytes()) & used[i]);
     }
   }
 }
