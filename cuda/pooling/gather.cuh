@@ -108,6 +108,11 @@ struct GatherOver {
     uniform = divisor.wide != 0;
   }
 
+  template <typename T>
+  bool MovesVectors() const {
+    return channels % kVectorSize<T> == 0 && AreAligned(16, source, result);
+  }
+
   // Backward, a source is multiplied by the Weight of each axis, and by UniformWeight.
   template <typename S>
   __device__ S Weight(const Axis& axis, int source) const {

@@ -156,7 +156,7 @@ cudaError_t LaunchIrregular(const AvgPool3dArgs& args, const Queue& queue) {
   const IrregularGather g(args);
   return DispatchFloat(args.type, [&]<typename T>() {
     constexpr int N = kVectorSize<T>;
-    if (g.channels % N == 0 && AreAligned(16, g.source, g.result))
+    if (g.MovesVectors<T>())
       return args.backward ? LaunchTyped<T, N, true>(g, queue) : LaunchTyped<T, N, false>(g, queue);
     return args.backward ? LaunchTyped<T, 1, true>(g, queue) : LaunchTyped<T, 1, false>(g, queue);
   });

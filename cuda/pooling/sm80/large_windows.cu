@@ -262,9 +262,8 @@ cudaError_t LaunchTyped(const G& g, const AvgPool3dArgs& args, const Queue& queu
 template <typename G>
 cudaError_t LaunchByTaps(const G& g, const AvgPool3dArgs& args, const Queue& queue) {
   return DispatchFloat(args.type, [&]<typename T>() {
-    return g.channels % kVectorSize<T> == 0 && AreAligned(16, g.source, g.result)
-               ? LaunchTyped<T, kVectorSize<T>, false>(g, args, queue)
-               : LaunchTyped<T, 1, false>(g, args, queue);
+    return g.template MovesVectors<T>() ? LaunchTyped<T, kVectorSize<T>, false>(g, args, queue)
+                                        : LaunchTyped<T, 1, false>(g, args, queue);
   });
 }
 

@@ -217,7 +217,7 @@ cudaError_t LaunchManyChannels(const AvgPool3dArgs& args, const Queue& queue) {
   const Gather g(args);
   return DispatchFloat(args.type, [&]<typename T>() {
     constexpr int N = kVectorSize<T>;
-    if (g.channels % N == 0 && AreAligned(16, g.source, g.result)) {
+    if (g.MovesVectors<T>()) {
       return args.backward ? LaunchTyped<T, N, true>(g, queue) : LaunchTyped<T, N, false>(g, queue);
     }
     return args.backward ? LaunchTyped<T, 1, true>(g, queue) : LaunchTyped<T, 1, false>(g, queue);

@@ -203,8 +203,6 @@ __global__ void __launch_bounds__(kThreads) SpreadKernel(const __grid_constant__
   }
 }
 
-int64_t CountResults(const Gather& g) { return g.volumes * g.depth.results * g.result_plane; }
-
 int LongestSide(const Gather& g) {
   return std::max({g.depth.most_taps, g.height.most_taps, g.width.most_taps});
 }
@@ -231,15 +229,15 @@ cudaError_t LaunchTyped(const Gather& g, bool backward, const Queue& queue) {
   if (backward) {
     const Params p(g, 1, g.width.results / N);
     return Launch("sm80/small_disjoint", SpreadKernel<T>,
-                  {CeilDiv(CountResults(g) / N, kThreads * kSpreadVectors), kThreads}, queue, p);
+                  {CeilDiv(p.planes * p.places.value(), kThreads * kSpreadVectors), kThreads},
+                  queue, p);
   }
   const int side = LongestSide(g);
   const bool is_flat = g.depth.most_taps == 1 && g.volumes * g.depth.results >= 16;
   if (side == 4) return LaunchForward<T, 1, 4, 1>(g, queue);
   if (side == 3)
     return is_flat ? LaunchForward<T, 1, 3, 1>(g, queue) : LaunchForward<T, 1, 3, 3>(g, queue);
-  if (g.channels % N == 0 && AreAligned(16, g.source, g.result))
-    return LaunchForward<T, N, 2, 2>(g, queue);
+  if (g.MovesVectors<T>()) return LaunchForward<T, N, 2, 2>(g, queue);
   return is_flat ? LaunchForward<T, 1, 2, 1>(g, queue) : LaunchForward<T, 1, 2, 2>(g, queue);
 }
 
@@ -247,7 +245,7 @@ cudaError_t LaunchTyped(const Gather& g, bool backward, const Queue& queue) {
 
 bool FitsSmallDisjoint(const AvgPool3dArgs& args) {
   const Gather g(args);
-  if (args.type == DType::kFloat64 || CountResults(g) > (1 << 30) ||
+  if (args.type == DType::kFloat64 || args.CountResults() > (1 << 30) ||
       g.volumes * g.depth.sources > (1 << 30))
     return false;
   if (!args.backward) return LongestSide(g) <= 4;
