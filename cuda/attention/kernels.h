@@ -11,6 +11,8 @@ namespace jax_ops::attention {
 
 cudaError_t LaunchForward(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchWideForward(const AttentionArgs& args, const Queue& queue);
+cudaError_t LaunchWidePagedForward(const DecodeArgs& args, const Queue& queue);
+cudaError_t LaunchBadPages(const DecodeArgs& args, const Queue& queue);
 cudaError_t LaunchKeySpans(const DecodeArgs& args, const Queue& queue);
 cudaError_t LaunchDecodePieces(const DecodeArgs& args, const Queue& queue);
 cudaError_t LaunchQueryGrad(const AttentionArgs& args, const Queue& queue);
@@ -35,7 +37,6 @@ bool SuitsLongTiles(const AttentionArgs& args);  // Of 128 keys, in the next.
 cudaError_t LaunchHopperForward(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchHopperPagedForward(const DecodeArgs& args, const Queue& queue);
 cudaError_t LaunchHopperDecode(const DecodeArgs& args, const Queue& queue);
-cudaError_t LaunchBadPages(const DecodeArgs& args, const Queue& queue);
 cudaError_t LaunchHopperQueryGrad(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchHopperKeyValueGrad(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchHopperBiasGrad(const AttentionArgs& args, const Queue& queue);

@@ -47,18 +47,20 @@ bool RunsOnHopper(const AttentionArgs& args, const Device& device) {
   return kHasHopperKernels && device.is_hopper() && FitsTiles(args) && has_form && fills_tiles;
 }
 
-// Many rows are bound by their products, which Hopper's forward does faster than the decode kernel
-// if they fill half the GPU.
-bool FillsHopper(const AttentionArgs& args, const Device& device) {
+// Many rows are bound by their products, which the forwards on tiles do faster than the decode
+// kernel if they fill half the GPU.
+bool FillsGpu(const AttentionArgs& args, const Device& device) {
   const int64_t blocks = int64_t{args.batch} * args.kv_heads * CeilDiv(args.rows(), 128);
-  return RunsOnHopper(args, device) && 2 * blocks > device.multiprocessors;
+  const bool has_tiles =
+      RunsOnHopper(args, device) || (IsWide(args) && args.queries > kMostDecodeQueries);
+  return has_tiles && 2 * blocks > device.multiprocessors;
 }
 
 bool SuitsPrefill(const DecodeArgs& args, const Device& device) {
   const PageTable& table = args.table;
   // Only a causal window hides the keys past a sequence's length.
   return args.right == 0 && !table.is_float8 && !table.key_scale.data && !table.value_scale.data &&
-         FillsHopper(args, device);
+         FillsGpu(args, device);
 }
 
 // How many blocks should share each window, so that a few queries still fill the GPU.
@@ -182,7 +184,7 @@ bool SuitsDecode(const AttentionArgs& args, const Device& device) {
     return false;
   // Its float32 scores are exact, and a backward pass would not get the same ones in TF32.
   if (SizeOf(args.type) == 4 && !args.full_precision && args.denominators) return false;
-  return !FillsHopper(args, device);
+  return !FillsGpu(args, device);
 }
 
 DecodeWorkspace PlanDecodeWorkspace(const DecodeArgs& args, const Device& device) {
@@ -201,13 +203,13 @@ cudaError_t LaunchDecode(const DecodeArgs& args, const Queue& queue) {
 }
 
 cudaError_t LaunchPagedAttention(const DecodeArgs& args, const Queue& queue) {
-  if (SuitsPrefill(args, queue.device)) {
-    if constexpr (kHasHopperKernels) {
-      const cudaError_t error = LaunchHopperPagedForward(args, queue);
-      return error ? error : LaunchBadPages(args, queue);
-    }
+  if (!SuitsPrefill(args, queue.device)) return LaunchDecode(args, queue);
+  auto pass = LaunchWidePagedForward;
+  if constexpr (kHasHopperKernels) {
+    if (RunsOnHopper(args, queue.device)) pass = LaunchHopperPagedForward;
   }
-  return LaunchDecode(args, queue);
+  const cudaError_t error = pass(args, queue);
+  return error ? error : LaunchBadPages(args, queue);
 }
 
 cudaError_t LaunchAttentionForward(const AttentionArgs& args, const Queue& queue) {

@@ -25,6 +25,7 @@ def decode(
     page: int = 0,
     cache: str | None = None,
     prefill: bool = False,
+    portable: bool = False,
 ) -> Case:
     """The operands are the queries, the lengths, the page table, the peers' cache, ours, and the
     position of each row's first query.
@@ -70,6 +71,7 @@ def decode(
         (4 * heads * head_dim * pairs * prefill, 0),
         arithmetic_of(dtype),
         weak_peers=["XLA", "contiguous"],
+        portable=portable,
     )
 
 

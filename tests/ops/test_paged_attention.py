@@ -151,25 +151,52 @@ def test_prefill_on_hopper(size, dtype, page, left, planned):
     assert "sm90/forward" in planned
 
 
-@pytest.mark.hopper
-def test_prefill_with_bad_pages_and_lengths_and_mapped_pools(planned):
+@pytest.mark.portable
+@crossed(
+    {
+        "size, dtype": [(40, "float16"), (128, "bfloat16"), (256, "bfloat16")],
+        "page, left": [(16, None), (48, 520), (256, 600)],
+    }
+)
+def test_prefill_on_other_gpus(size, dtype, page, left, planned):
+    options = {"size": size, "dtype": dtype, "page": page, "window": (left, 0)}
+    options |= {"sinks": np.linspace(-1, 1, 2 * GROUP), "logits_soft_cap": 3.0}
+    check([700, 0, 30, 256], 70, heads=(2 * GROUP, 2), **options)
+    assert "sm80/forward_wide" in planned
+
+
+def check_bad_prefill(table, lengths, left, is_bad):
+    """Of 300 queries a row, with mapped pools of 7 pages."""
     q, pools = random(0, (4, 300, GROUP, 8), "bfloat16"), random(1, (2, 7, 16, 1, 8), "bfloat16")
-    table, lengths = np.arange(4 * 20).reshape(4, 20) % 7, np.array([320, 321, -1, 310])
-    table[0, 0], table[0, 10], table[3, 19] = 2**31 - 1, -1, 7
 
     def attend(implementation, table, lengths):
-        options = {"window": (4, 0), "return_residual": True, "implementation": implementation}
+        options = {"window": (left, 0), "return_residual": True, "implementation": implementation}
         each = jax.vmap(lambda keys: paged_attention(q, keys, pools[0], table, lengths, **options))
         return each(pools)
 
-    is_bad = np.zeros((2, 4, 300, GROUP), bool)
-    is_bad[:, 0, 140:160] = is_bad[:, 1:3] = is_bad[:, 3, 294:] = True
-    want = jax.jit(bind(attend, "xla"))(table, lengths)
+    want, is_bad = jax.jit(bind(attend, "xla"))(table, lengths), is_bad[..., None]
     for got in results_on("cuda", bind(attend, "cuda"), table, lengths):
         assert (np.isnan(got[0]) == is_bad[..., None]).all() and (np.isnan(got[1]) == is_bad).all()
         for x, y in zip(got, want, strict=True):
             np.testing.assert_allclose(np.float32(x), np.float32(y), 2**-6, 2**-6)
-    assert "sm90/bad_pages" in planned
+
+
+@pytest.mark.hopper
+def test_prefill_with_bad_pages_and_lengths_and_mapped_pools(planned):
+    table, is_bad = np.arange(4 * 20).reshape(4, 20) % 7, np.zeros((4, 300), bool)
+    table[0, 0], table[0, 10], table[3, 19] = 2**31 - 1, -1, 7
+    is_bad[0, 140:160] = is_bad[1:3] = is_bad[3, 294:] = True
+    check_bad_prefill(table, np.array([320, 321, -1, 310]), 4, is_bad)
+    assert planned >= {"sm90/forward", "sm80/bad_pages"}
+
+
+@pytest.mark.portable
+def test_the_same_on_other_gpus(planned):
+    table, is_bad = np.arange(4 * 54).reshape(4, 54) % 7, np.zeros((4, 300), bool)
+    table[0, 0], table[0, 5], table[3, 53] = 2**31 - 1, -1, 7
+    is_bad[0, :43] = is_bad[1:3] = is_bad[3, 294:] = True
+    check_bad_prefill(table, np.array([864, 865, -1, 854]), 511, is_bad)
+    assert planned >= {"sm80/forward_wide", "sm80/bad_pages"}
 
 
 @pytest.mark.parametrize("rows", [70, 1030])

@@ -2,9 +2,10 @@
 //
 // A warp owns 32 rows where the registers allow, so that each read of shared memory feeds twice the
 // products. There is room for one tile of keys and one of values: each is loaded while the other is
-// multiplied.
+// multiplied. They are contiguous, or with kPaged in a pool.
 
 #include "attention/kernels.h"
+#include "attention/pool.cuh"
 #include "attention/sm80/wide_tiles.cuh"
 #include "common/launch.cuh"
 
@@ -25,10 +26,13 @@ struct Memory {
 
   char query[kRows * QueryRows::kPitch], key[kKeys * Rows::kPitch], value[kKeys * Rows::kPitch];
   int32_t query_ids[kRows], key_ids[kKeys];
+  int32_t places[2][kKeys];  // In the pool, by the tile's parity. Negative for none.
 };
 
 template <typename Mma, int kWarps>
-using Params = TileParams<Side::kQueries, Memory<Mma, kWarps>::kRows>;
+struct Params : TileParams<Side::kQueries, Memory<Mma, kWarps>::kRows> {
+  Pool pool;
+};
 
 // 16 rows of a warp's.
 template <typename Mma>
@@ -112,7 +116,7 @@ __device__ void AddValues(RowGroup<Mma> (&rows)[kOwnGroups],
   }
 }
 
-template <typename Mma, int kWarps>
+template <typename Mma, int kWarps, bool kPaged>
 __global__ void __launch_bounds__(kWarps* kWarpSize, 8 / kWarps)
     WideForwardKernel(const __grid_constant__ Params<Mma, kWarps> params) {
   using M = Memory<Mma, kWarps>;
@@ -126,15 +130,36 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 8 / kWarps)
   using QueryRows = typename M::QueryRows;
   CopyQueries(p, tile, m);
   const Range keys = params.FindStream(band, tile);
-  // Unused keys reach only scores, and the mask replaces those.
-  const auto copy_keys = [&](int first) {
-    CopyTiles<Rows, M::kKeys, M::kThreads, Side::kKeys>(
-        first, {{{p, p.key, tile.sequence, tile.head}, m.key}},
-        [&](int key) { return key < keys.end - first; });
-    if (threadIdx.x < M::kKeys)
-      CopyId<Side::kKeys>(p, tile.sequence, first + threadIdx.x, m.key_ids + threadIdx.x);
+  const auto places_of = [&](unsigned first) { return m.places[first / M::kKeys % 2]; };
+  const auto locate = [&](int first) {
+    if (const int key = ptx::Opaque(threadIdx.x); key < M::kKeys)
+      places_of(first)[key] =
+          first + key < keys.end ? params.pool.Locate(tile.sequence, first + key, -1) : -1;
   };
-  copy_keys(keys.begin);
+  // Unused keys reach only scores, and the mask replaces those.
+  const auto copy = [&](bool is_value, int first) {
+    const HeadArray& array = is_value ? p.value : p.key;
+    char* const to = is_value ? m.value : m.key;
+    if constexpr (kPaged) {
+      const int32_t* const places = places_of(first);
+      const int owner = params.pool.by_repeat[is_value].Divide(ptx::Opaque(tile.sequence));
+      GatherTiles<Rows, M::kKeys, M::kThreads, Side::kKeys>(
+          [&](int a, int b) { return places[a + b]; }, {{{p, array, owner, tile.head}, to}},
+          [&](int key) { return places[key] >= 0; });
+    } else {
+      CopyTiles<Rows, M::kKeys, M::kThreads, Side::kKeys>(
+          first, {{{p, array, tile.sequence, tile.head}, to}}, [&](int key) {
+            return (key < keys.end - first) & (!is_value || !p.key_ids || m.key_ids[key] >= 0);
+          });
+      if (!is_value && threadIdx.x < M::kKeys)
+        CopyId<Side::kKeys>(p, tile.sequence, first + threadIdx.x, m.key_ids + threadIdx.x);
+    }
+  };
+  if constexpr (kPaged) {
+    locate(keys.begin);
+    __syncthreads();  // The first places are written.
+  }
+  copy(/*is_value=*/false, keys.begin);
 
   const int local = Uniform(WarpIndex()) * 16 * M::kOwnGroups;
   uint32_t held[std::max(M::kHeldSteps, 1)][4];
@@ -154,9 +179,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 8 / kWarps)
   for (int first = keys.begin; first < keys.end; first += M::kKeys) {
     ptx::CommitCopies(), ptx::WaitForCopies();
     __syncthreads();  // The keys have landed, and the last values have been read.
-    CopyTiles<Rows, M::kKeys, M::kThreads, Side::kKeys>(
-        first, {{{p, p.value, tile.sequence, tile.head}, m.value}},
-        [&](int key) { return (key < keys.end - first) & (!p.key_ids || m.key_ids[key] >= 0); });
+    copy(/*is_value=*/true, first);
+    if (kPaged) locate(first + M::kKeys);
     Scores s[M::kOwnGroups][M::kGroups];
     uint32_t weights[M::kOwnGroups][M::kGroups][4];
     MultiplyScores<Mma, M>(s, held, m.query + local * QueryRows::kPitch, m.key);
@@ -173,7 +197,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 8 / kWarps)
     }
     ptx::CommitCopies(), ptx::WaitForCopies();
     __syncthreads();  // The values have landed, and the keys have been read.
-    if (first + M::kKeys < keys.end) copy_keys(first + M::kKeys);
+    if (first + M::kKeys < keys.end) copy(/*is_value=*/false, first + M::kKeys);
     AddValues(rows, weights, m.value);
   }
   ptx::CommitCopies(), ptx::WaitForCopies();  // With no keys, the first are still in flight.
@@ -181,16 +205,17 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 8 / kWarps)
   for (int i = 0; i < M::kOwnGroups; ++i) rows[i].Store(params, place_of(i));
 }
 
-}  // namespace
-
-cudaError_t LaunchWideForward(const AttentionArgs& args, const Queue& queue) {
+template <bool kPaged>
+cudaError_t LaunchTiles(const AttentionArgs& args, const Pool& pool, const Queue& queue) {
   return DispatchWideMma<64, kMaxUsualHeadSize>(args, [&]<typename Padded>() {
     using Mma = typename Padded::Swizzled;
     const auto launch = [&]<int kWarps>() {
       static_assert(sizeof(Memory<Mma, kWarps>) <= kPortableSharedBytes);
-      const Params<Mma, kWarps> params(args);
+      const Params<Mma, kWarps> params{TileParams<Side::kQueries, Memory<Mma, kWarps>::kRows>(args),
+                                       pool};
       const Grid grid{params.CountBlocks(), kWarps * kWarpSize, sizeof(Memory<Mma, kWarps>)};
-      return Launch("sm80/forward_wide", WideForwardKernel<Mma, kWarps>, grid, queue, params);
+      return Launch("sm80/forward_wide", WideForwardKernel<Mma, kWarps, kPaged>, grid, queue,
+                    params);
     };
     // Two blocks hide each other's softmax, where they fit beside the 1 KB that CUDA reserves.
     constexpr size_t kTwoBlocks = 2 * sizeof(Memory<Mma, 4>) + 1024;
@@ -199,6 +224,16 @@ cudaError_t LaunchWideForward(const AttentionArgs& args, const Queue& queue) {
     }
     return launch.template operator()<4>();
   });
+}
+
+}  // namespace
+
+cudaError_t LaunchWideForward(const AttentionArgs& args, const Queue& queue) {
+  return LaunchTiles</*kPaged=*/false>(args, {}, queue);
+}
+
+cudaError_t LaunchWidePagedForward(const DecodeArgs& args, const Queue& queue) {
+  return LaunchTiles</*kPaged=*/true>(WithLengthsAsOffsets(args), Pool(args.table), queue);
 }
 
 }  // namespace jax_ops::attention

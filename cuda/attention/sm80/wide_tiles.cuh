@@ -48,10 +48,10 @@ struct TileCopy {
   int first_byte = 0;  // Of each row.
 };
 
-// Starts to copy kRows rows from index `first` on, with zeros for each `row` that `is_used`
-// refuses. The first or the last kThreads of the block call this.
+// Starts to copy kRows rows, row `a + b` from index `index_of(a, b)`, with zeros for those that
+// `is_used` refuses. The first or the last kThreads of the block call this.
 template <typename Layout, int kRows, int kThreads, Side kSide, int kArrays>
-__device__ void CopyTiles(int first, const TileCopy<kSide> (&copies)[kArrays], auto is_used) {
+__device__ void GatherTiles(auto index_of, const TileCopy<kSide> (&copies)[kArrays], auto is_used) {
   constexpr int kLanes = Layout::kPitch / 32 * 2, kAtOnce = kThreads / kLanes;
   static_assert(kLanes <= kWarpSize && kRows % kAtOnce == 0);
   // Opaque, or the compiler would keep every address in registers from tile to tile.
@@ -65,10 +65,17 @@ __device__ void CopyTiles(int first, const TileCopy<kSide> (&copies)[kArrays], a
 #pragma unroll
     for (int i = 0; i < kRows / kAtOnce; ++i) {
       ptx::CopyAsync<16>(ptx::ToShared(tile) + OffsetBelow<Layout>(own_row, i * kAtOnce, byte),
-                         rows.Row(first + own_row + i * kAtOnce, first_byte + byte),
+                         rows.Row(index_of(own_row, i * kAtOnce), first_byte + byte),
                          (first_byte + byte < rows.row_bytes()) & used[i]);
     }
   }
+}
+
+// The same for the rows from index `first` on.
+template <typename Layout, int kRows, int kThreads, Side kSide, int kArrays>
+__device__ void CopyTiles(int first, const TileCopy<kSide> (&copies)[kArrays], auto is_used) {
+  GatherTiles<Layout, kRows, kThreads>([&](int a, int b) { return first + a + b; }, copies,
+                                       is_used);
 }
 
 // A bit for each of kRows rows from index `first` on: whether it lies in `range`, and is not

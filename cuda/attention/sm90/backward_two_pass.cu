@@ -175,7 +175,7 @@ struct KeyValueGradPass : BackwardPass<Mma, kForm, Side::kKeys, kConsumers> {
   __device__ static void Run(Work<KeyValueGradPass>& work) {
     typename Mma::KeySums key_grad;
     typename Mma::ValueSums value_grad;
-    auto tile = work.FirstTile();
+    auto tile = work.FirstTile();  // Through ForEachTile, the forms with a bias would spill.
     for (int left = work.tiles; left > 0; --left, tile = work.After(tile)) {
       if (!work.Enter(tile)) {
         work.Skip(tile);

@@ -317,7 +317,7 @@ cudaError_t LaunchPipeline(const char* name, const AttentionArgs& args,
 
   const int own_rows = schedule.own_rows.value();
   cudaError_t error = DescribeArrays(queue, params.own, args, own, kOwn, own_rows);
-  if (table) params.pool = Pool(*table, kStreamedRows);
+  if (table) params.pool = TiledPool(*table, kStreamedRows);
   if (!error)
     error = table ? params.pool.Describe(queue, params.streamed, args)
                   : DescribeArrays(queue, params.streamed, args, streamed, Other(kOwn),

@@ -1,29 +1,17 @@
 // Hopper's forward on a pool of pages. A tile of keys comes in pieces, none of which leaves a page.
 #pragma once
 
+#include "attention/pool.cuh"
 #include "attention/sm90/loader.cuh"
 
 namespace jax_ops::attention {
 
-// The same attention as on a contiguous cache, whose queries end at each sequence's length.
-inline AttentionArgs WithLengthsAsOffsets(const DecodeArgs& paged) {
-  AttentionArgs args = paged;
-  args.query_offset = {paged.table.lengths, 1};
-  args.left += args.queries, args.right -= args.queries;
-  return args;
-}
-
-struct Pool {
-  PageTable table;
-  Divisor by_page, by_repeat[2];  // Of the keys, and the values.
+struct TiledPool : Pool {
   int piece_rows;
 
-  Pool() = default;
-  Pool(const PageTable& table, int tile_rows)
-      : table(table),
-        by_page(table.page_size),
-        by_repeat{Divisor(table.key_repeat), Divisor(table.value_repeat)},
-        piece_rows(std::gcd(table.page_size, tile_rows)) {}
+  TiledPool() = default;
+  TiledPool(const PageTable& table, int tile_rows)
+      : Pool(table), piece_rows(std::gcd(table.page_size, tile_rows)) {}
 
   cudaError_t Describe(const Queue& queue, CUtensorMap (&maps)[2], AttentionArgs args) const {
     const int batch = args.batch;
@@ -37,28 +25,19 @@ struct Pool {
     return error;
   }
 
-  // Negative for a bad entry, or one past the table.
-  __device__ int PageAt(int sequence, int column) const {
-    if (column >= table.columns) return -1;
-    const int page = table.entries[int64_t{sequence} * table.columns + column];
-    return page < table.pages ? page : -1;
-  }
-
   // A piece with no page is loaded from here, as zeros.
   __device__ int End() const { return table.pages * table.page_size; }
 
   // Where the lane's piece of the tile from key `first` on lies in the pool.
   __device__ int FindPiece(int sequence, int first, int rows) const {
     const int row = min(ptx::Opaque(LaneIndex()) * piece_rows, rows - piece_rows);
-    const auto [column, place] = by_page.DivMod(first + row);
-    const int page = PageAt(sequence, column);
-    return page < 0 ? End() : page * table.page_size + place;
+    return Locate(sequence, first + row, End());
   }
 };
 
 // For a TileLoader.
 struct PagedTileSource : TileSource<Side::kKeys> {
-  const Pool& pool;
+  const TiledPool& pool;
   int array;
   int piece;  // From FindPiece.
 

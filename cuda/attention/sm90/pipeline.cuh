@@ -38,7 +38,7 @@ struct PipelineParams {
   int ring, control, biases, inboxes;  // Byte offsets. The buffers come first.
   ScalarLayout own_scalars, streamed_scalars;
   int scalar_mask;  // A streamed tile's number, masked by this, says where its scalars are.
-  Pool pool;
+  TiledPool pool;
 };
 
 // What a warpgroup is told about an own tile.

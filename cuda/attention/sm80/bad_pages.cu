@@ -5,7 +5,7 @@
 
 #include "attention/head_rows.cuh"
 #include "attention/kernels.h"
-#include "attention/sm90/paged_keys.cuh"
+#include "attention/pool.cuh"
 #include "common/launch.cuh"
 
 namespace jax_ops::attention {
@@ -55,9 +55,9 @@ __global__ void __launch_bounds__(kThreads) BadPagesKernel(const __grid_constant
 }  // namespace
 
 cudaError_t LaunchBadPages(const DecodeArgs& args, const Queue& queue) {
-  const Params params{Problem(WithLengthsAsOffsets(args)), Pool(args.table, kTileRows)};
+  const Params params{Problem(WithLengthsAsOffsets(args)), Pool(args.table)};
   const int64_t blocks = int64_t{args.batch} * CeilDiv(args.queries, kThreads);
-  return Launch("sm90/bad_pages", BadPagesKernel, {blocks, kThreads}, queue, params);
+  return Launch("sm80/bad_pages", BadPagesKernel, {blocks, kThreads}, queue, params);
 }
 
 }  // namespace jax_ops::attention
