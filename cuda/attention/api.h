@@ -133,7 +133,10 @@ struct AttentionArgs {
   __host__ __device__ int id_blocks() const {
     return CeilDiv(queries, kIdBlockTokens) + CeilDiv(keys, kIdBlockTokens);
   }
-  int head_size() const { return std::max(key.row_bytes, value.row_bytes) / SizeOf(type); }
+  // Only `out` tells the width of 8-bit values.
+  int head_size() const {
+    return std::max({query.row_bytes, value.row_bytes, out.row_bytes}) / SizeOf(type);
+  }
   bool ChangesWeights() const { return bias.whole.data || dropout_rate; }
   // Causal self-attention with no window.
   bool IsTriangle() const {

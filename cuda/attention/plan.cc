@@ -57,10 +57,8 @@ bool FillsGpu(const AttentionArgs& args, const Device& device) {
 }
 
 bool SuitsPrefill(const DecodeArgs& args, const Device& device) {
-  const PageTable& table = args.table;
   // Only a causal window hides the keys past a sequence's length.
-  return args.right == 0 && !table.is_float8 && !table.key_scale.data && !table.value_scale.data &&
-         FillsGpu(args, device);
+  return args.right == 0 && FillsGpu(args, device);
 }
 
 // How many blocks should share each window, so that a few queries still fill the GPU.

@@ -17,13 +17,26 @@ inline AttentionArgs WithLengthsAsOffsets(const DecodeArgs& paged) {
 
 struct Pool {
   PageTable table;
-  Divisor by_page, by_repeat[2];  // Of the keys, and the values.
+  Divisor by_page, by_repeat[2], by_scale_repeat[2];  // Of the keys, and the values.
 
   Pool() = default;
   explicit Pool(const PageTable& table)
       : table(table),
         by_page(table.page_size),
-        by_repeat{Divisor(table.key_repeat), Divisor(table.value_repeat)} {}
+        by_repeat{Divisor(table.key_repeat), Divisor(table.value_repeat)},
+        by_scale_repeat{Divisor(table.key_scale.repeat), Divisor(table.value_scale.repeat)} {}
+
+  __device__ float ScaleOf(bool is_value, const Problem& p, int sequence, int head) const {
+    const auto* scales =
+        static_cast<const float*>((is_value ? table.value_scale : table.key_scale).data);
+    return scales ? scales[by_scale_repeat[is_value].Divide(sequence) * p.kv_heads + head] : 1;
+  }
+
+  template <int kGroups>
+  __device__ void ScaleScores(Scores (&s)[kGroups], const float& key_scale) const {
+    if (table.key_scale.data)
+      ForEachSum<kGroups>([&](int g, int j, int i) { s[g][j][i] *= key_scale; });
+  }
 
   // Negative for a bad entry, or one past the table.
   __device__ int PageAt(int sequence, int column) const {

@@ -162,6 +162,7 @@ CASES = {
     "attention-paged": paged(3, 128, None),
     "attention-paged-float8": paged(20, 64, jnp.float8_e4m3fn),
     "attention-prefill": paged(800, 128, None, "BadPages"),
+    "attention-prefill-float8": paged(800, 128, jnp.float8_e4m3fn, "BadPages"),
     "attention-general": (
         general,
         [(2, 300, 4, 64), *[(2, 300, 2, 64)] * 2, (4, 300, 300)],

@@ -165,6 +165,55 @@ def test_prefill_on_other_gpus(size, dtype, page, left, planned):
     assert "sm80/forward_wide" in planned
 
 
+@pytest.fixture(
+    params=[
+        pytest.param("sm90/forward", marks=pytest.mark.hopper),
+        pytest.param("sm80/forward_wide", marks=pytest.mark.portable),
+    ]
+)
+def on_tiles(request, planned):
+    yield
+    assert request.param in planned
+
+
+@crossed(
+    {
+        "size, value_size, dtype, cache": [
+            (48, 64, "float16", FLOAT8),
+            (128, 128, "bfloat16", FLOAT8),
+            (64, 256, "bfloat16", FLOAT8),
+            (64, 64, "bfloat16", None),
+        ],
+        "page, left, cap": [(16, None, None), (48, 520, 3.0)],
+    }
+)
+def test_prefill_with_scales_and_8_bits(size, value_size, dtype, cache, page, left, cap, on_tiles):
+    options = {"size": size, "value_size": value_size, "dtype": dtype, "cache": cache, "page": page}
+    options |= {"key_scale": [0.5, -2.0], "value_scale": [0.25, 3.0], "logits_soft_cap": cap}
+    check([700, 0, 30, 256], 70, heads=(2 * GROUP, 2), window=(left, 0), **options)
+
+
+def test_prefill_on_8_bits_has_the_bits_of_16(on_tiles):
+    """With every code but NaN, and scales that differ along a mapped axis."""
+    q, table = (
+        random(0, (4, 150, GROUP, 32), "bfloat16") / 512,
+        np.arange(4 * 34).reshape(4, 34) % 7,
+    )
+    codes = np.random.default_rng(0).integers(0, 256, (2, 7, 16, 1, 32), np.uint8)
+    pools = np.where(codes % 128 == 127, 0, codes).view(jnp.float8_e4m3fn)
+
+    def attend(pools):
+        call = bind(
+            paged_attention, q.astype(jnp.bfloat16), *pools, table, 540, implementation="cuda"
+        )
+        return jax.vmap(lambda x: call(key_scale=0.5, value_scale=x))(np.float32([1, -4]))
+
+    wide = results_on("cuda", attend, pools.astype(jnp.bfloat16))
+    for got, want in zip(results_on("cuda", attend, pools), wide, strict=True):
+        assert_same_bits(got, want)
+        assert_close(got[1], -4 * np.float32(got[0]), 0)
+
+
 def check_bad_prefill(table, lengths, left, is_bad):
     """Of 300 queries a row, with mapped pools of 7 pages."""
     q, pools = random(0, (4, 300, GROUP, 8), "bfloat16"), random(1, (2, 7, 16, 1, 8), "bfloat16")

@@ -43,7 +43,7 @@ struct DecodeTiling {
   int result_words, piece_words;
 
   DecodeTiling(const DecodeArgs& args, const Device& device)
-      : width(WidthOf(std::max(args.query.row_bytes, args.out.row_bytes) / SizeOf(args.type))),
+      : width(WidthOf(args.head_size())),
         stage(args.table.is_float8 ? width : width * SizeOf(args.type)) {
     const int ring_bytes = kRingStages * stage.bytes;
     const int query_bytes = 16 * (width * SizeOf(args.type) + 16);

@@ -4,6 +4,7 @@
 // gets other columns than the tensor cores expect. The queries and the sums follow that order.
 #pragma once
 
+#include "attention/float8.cuh"
 #include "attention/sm80/warp_mma.cuh"
 
 namespace jax_ops::attention {
@@ -16,12 +17,6 @@ struct Float8Mma {
   static constexpr bool kExact = false;
   static constexpr int kDataBytes = kWidth;
   using Streamed = SwizzledRows<kDataBytes>;
-
-  template <int kLow, int kHigh>
-  __device__ static uint32_t Widen(uint32_t word) {
-    const Vector<__half, 2> pair{{ptx::WidenFloat8<kLow, kHigh>(word)}};
-    return std::is_same_v<T, __half> ? pair.words[0] : PackPair<T>(pair[0], pair[1]);
-  }
 
   // Of each 16 columns, a lane has the four from 4 * (lane % 4) on.
   class OwnRows {
@@ -55,7 +50,7 @@ struct Float8Mma {
         ptx::LoadMatrices(b, LaneRow(ring + slots[g], 32 * step));
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-          ptx::Mma<T>(s[g][i % 2], a[i / 2], Widen<0, 1>(b[i]), Widen<2, 3>(b[i]));
+          ptx::Mma<T>(s[g][i % 2], a[i / 2], WidenPair<T, 0, 1>(b[i]), WidenPair<T, 2, 3>(b[i]));
       }
     }
   }
@@ -71,8 +66,10 @@ struct Float8Mma {
         ptx::LoadMatricesTransposed(b, LaneRow(group, 32 * n));
 #pragma unroll
         for (int i = 0; i < 4; i += 2) {
-          ptx::Mma<T>(this->tiles[4 * n + i], a, Widen<0, 2>(b[i]), Widen<0, 2>(b[i + 1]));
-          ptx::Mma<T>(this->tiles[4 * n + i + 1], a, Widen<1, 3>(b[i]), Widen<1, 3>(b[i + 1]));
+          ptx::Mma<T>(this->tiles[4 * n + i], a, WidenPair<T, 0, 2>(b[i]),
+                      WidenPair<T, 0, 2>(b[i + 1]));
+          ptx::Mma<T>(this->tiles[4 * n + i + 1], a, WidenPair<T, 1, 3>(b[i]),
+                      WidenPair<T, 1, 3>(b[i + 1]));
         }
       }
     }

@@ -27,6 +27,7 @@ struct Memory {
   char query[kRows * QueryRows::kPitch], key[kKeys * Rows::kPitch], value[kKeys * Rows::kPitch];
   int32_t query_ids[kRows], key_ids[kKeys];
   int32_t places[2][kKeys];  // In the pool, by the tile's parity. Negative for none.
+  float scales[2];           // Of the pool's keys, and its values.
 };
 
 template <typename Mma, int kWarps>
@@ -42,7 +43,7 @@ struct RowGroup {
 
   __device__ RowGroup() { softmax.Reset(), out.Clear(); }
 
-  __device__ void Store(const auto& params, const Place& place) const {
+  __device__ void Store(const auto& params, const Place& place, float scale) const {
     const Problem& p = params.problem;
     OnlineSoftmax::Row rows[2];
     softmax.Finish(rows, p.sinks,
@@ -53,7 +54,8 @@ struct RowGroup {
                p.FirstStatistic(place.sequence, place.head) + stored);
     }
     HeadRows<Side::kQueries>(p, p.out, place.sequence, place.head)
-        .Store<typename Mma::T>(out, place.first, {rows[0].normalizer, rows[1].normalizer});
+        .Store<typename Mma::T>(out, place.first,
+                                {scale * rows[0].normalizer, scale * rows[1].normalizer});
   }
 };
 
@@ -143,9 +145,13 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 8 / kWarps)
     if constexpr (kPaged) {
       const int32_t* const places = places_of(first);
       const int owner = params.pool.by_repeat[is_value].Divide(ptx::Opaque(tile.sequence));
-      GatherTiles<Rows, M::kKeys, M::kThreads, Side::kKeys>(
-          [&](int a, int b) { return places[a + b]; }, {{{p, array, owner, tile.head}, to}},
-          [&](int key) { return places[key] >= 0; });
+      const auto gather = [&]<int kBytes>() {
+        GatherTiles<Rows, M::kKeys, M::kThreads, kBytes, Side::kKeys>(
+            [&](int a, int b) { return places[a + b]; }, {{{p, array, owner, tile.head}, to}},
+            [&](int key) { return places[key] >= 0; });
+      };
+      params.pool.table.is_float8 ? gather.template operator()<8>()
+                                  : gather.template operator()<16>();
     } else {
       CopyTiles<Rows, M::kKeys, M::kThreads, Side::kKeys>(
           first, {{{p, array, tile.sequence, tile.head}, to}}, [&](int key) {
@@ -155,9 +161,16 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 8 / kWarps)
         CopyId<Side::kKeys>(p, tile.sequence, first + threadIdx.x, m.key_ids + threadIdx.x);
     }
   };
+  const auto finish_copy = [&](char* to) {
+    ptx::CommitCopies(), ptx::WaitForCopies();
+    if (kPaged && params.pool.table.is_float8)
+      WidenTile<typename Mma::T, Rows, M::kKeys, M::kThreads>(to);
+  };
   if constexpr (kPaged) {
+    if (threadIdx.x < 2)
+      m.scales[threadIdx.x] = params.pool.ScaleOf(threadIdx.x, p, tile.sequence, tile.head);
     locate(keys.begin);
-    __syncthreads();  // The first places are written.
+    __syncthreads();  // The scales and the first places are written.
   }
   copy(/*is_value=*/false, keys.begin);
 
@@ -177,7 +190,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 8 / kWarps)
   };
   RowGroup<Mma> rows[M::kOwnGroups];
   for (int first = keys.begin; first < keys.end; first += M::kKeys) {
-    ptx::CommitCopies(), ptx::WaitForCopies();
+    finish_copy(m.key);
     __syncthreads();  // The keys have landed, and the last values have been read.
     copy(/*is_value=*/true, first);
     if (kPaged) locate(first + M::kKeys);
@@ -186,6 +199,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 8 / kWarps)
     MultiplyScores<Mma, M>(s, held, m.query + local * QueryRows::kPitch, m.key);
 #pragma unroll
     for (int i = 0; i < M::kOwnGroups; ++i) {
+      if (kPaged) params.pool.ScaleScores(s[i], m.scales[0]);
       params.logits.template Transform<false>(s[i], tile.sequence);
       if (!IsUnmasked(FindUnmasked(p, band, place_of(i)), first, M::kKeys))
         HideAtEdges(p, band, place_of(i), m.query_ids + local + 16 * i, s[i], first, m.key_ids);
@@ -195,14 +209,15 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 8 / kWarps)
 #pragma unroll
       for (int g = 0; g < M::kGroups; ++g) PackSums<typename Mma::T>(s[i][g], weights[i][g]);
     }
-    ptx::CommitCopies(), ptx::WaitForCopies();
+    finish_copy(m.value);
     __syncthreads();  // The values have landed, and the keys have been read.
     if (first + M::kKeys < keys.end) copy(/*is_value=*/false, first + M::kKeys);
     AddValues(rows, weights, m.value);
   }
   ptx::CommitCopies(), ptx::WaitForCopies();  // With no keys, the first are still in flight.
 #pragma unroll
-  for (int i = 0; i < M::kOwnGroups; ++i) rows[i].Store(params, place_of(i));
+  for (int i = 0; i < M::kOwnGroups; ++i)
+    rows[i].Store(params, place_of(i), kPaged ? m.scales[1] : 1);
 }
 
 template <bool kPaged>

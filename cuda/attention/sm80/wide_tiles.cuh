@@ -2,6 +2,7 @@
 // copies, and their masks.
 #pragma once
 
+#include "attention/float8.cuh"
 #include "attention/head_rows.cuh"
 #include "attention/id_bounds.cuh"
 #include "attention/sm80/warp_mma.cuh"
@@ -48,26 +49,57 @@ struct TileCopy {
   int first_byte = 0;  // Of each row.
 };
 
-// Starts to copy kRows rows, row `a + b` from index `index_of(a, b)`, with zeros for those that
-// `is_used` refuses. The first or the last kThreads of the block call this.
-template <typename Layout, int kRows, int kThreads, Side kSide, int kArrays>
-__device__ void GatherTiles(auto index_of, const TileCopy<kSide> (&copies)[kArrays], auto is_used) {
-  constexpr int kLanes = Layout::kPitch / 32 * 2, kAtOnce = kThreads / kLanes;
+// The 16 bytes that a thread copies of every kAtOnce-th row of a tile.
+template <typename Layout, int kRows, int kThreads>
+struct TileShare {
+  static constexpr int kLanes = Layout::kPitch / 32 * 2, kAtOnce = kThreads / kLanes,
+                       kSteps = kRows / kAtOnce;
   static_assert(kLanes <= kWarpSize && kRows % kAtOnce == 0);
   // Opaque, or the compiler would keep every address in registers from tile to tile.
   const unsigned thread = static_cast<unsigned>(ptx::Opaque(threadIdx.x)) % kThreads;
-  const int own_row = thread / kLanes, byte = thread % kLanes * 16;
-  bool used[kRows / kAtOnce];
+  const int row = thread / kLanes, byte = thread % kLanes * 16;
+
+  __device__ ptx::SharedAddress At(const char* tile, int step) const {
+    return ptx::ToShared(tile) + OffsetBelow<Layout>(row, step * kAtOnce, byte);
+  }
+};
+
+// Starts to copy kRows rows, row `a + b` from index `index_of(a, b)`, with zeros for those that
+// `is_used` refuses. The first or the last kThreads of the block call this. Of 8-bit rows, kBytes
+// is 8, and each thread must WidenTile once its own copies have landed.
+template <typename Layout, int kRows, int kThreads, int kBytes = 16, Side kSide, int kArrays>
+__device__ void GatherTiles(auto index_of, const TileCopy<kSide> (&copies)[kArrays], auto is_used) {
+  using Share = TileShare<Layout, kRows, kThreads>;
+  const Share own;
+  const int byte = own.byte / (16 / kBytes);
+  bool used[Share::kSteps];
 #pragma unroll
-  for (int i = 0; i < kRows / kAtOnce; ++i) used[i] = is_used(own_row + i * kAtOnce);
+  for (int i = 0; i < Share::kSteps; ++i) used[i] = is_used(own.row + i * Share::kAtOnce);
 #pragma unroll
   for (const auto& [rows, tile, first_byte] : copies) {
 #pragma unroll
-    for (int i = 0; i < kRows / kAtOnce; ++i) {
-      ptx::CopyAsync<16>(ptx::ToShared(tile) + OffsetBelow<Layout>(own_row, i * kAtOnce, byte),
-                         rows.Row(index_of(own_row, i * kAtOnce), first_byte + byte),
-                         (first_byte + byte < rows.row_bytes()) & used[i]);
+    for (int i = 0; i < Share::kSteps; ++i) {
+      ptx::CopyAsync<kBytes>(own.At(tile, i),
+                             rows.Row(index_of(own.row, i * Share::kAtOnce), first_byte + byte),
+                             (first_byte + byte < rows.row_bytes()) & used[i]);
     }
+  }
+}
+
+template <typename T, typename Layout, int kRows, int kThreads>
+__device__ void WidenTile(char* tile) {
+  using Share = TileShare<Layout, kRows, kThreads>;
+  const Share own;
+  constexpr int kAtOnce = 4;  // A load cannot start before an earlier store.
+  static_assert(Share::kSteps % kAtOnce == 0);
+#pragma unroll
+  for (int first = 0; first < Share::kSteps; first += kAtOnce) {
+    uint2 bytes[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) bytes[i] = ptx::LoadShared<uint2>(own.At(tile, first + i));
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i)
+      ptx::StoreShared(own.At(tile, first + i), WidenEight<T>(bytes[i]));
   }
 }
 

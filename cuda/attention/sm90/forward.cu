@@ -38,8 +38,8 @@ __device__ void FinishRows(const Work<Pass>& work, const OnlineSoftmax& softmax,
     StoreLse(work.params.logits, softmax.StoredOf(rows), p.lse, p.denominators,
              p.FirstStatistic(place.sequence, place.head) + place.Index(half));
   }
-  const float kept = work.KeptScale();
-  out.Scale({kept * rows[0].normalizer, kept * rows[1].normalizer});
+  const float scale = Pass::kIsPaged ? work.job().scales[kValues] : work.KeptScale();
+  out.Scale({scale * rows[0].normalizer, scale * rows[1].normalizer});
   work.FinishReading();
   out.Stage(work.Own(0));
 }
@@ -75,11 +75,16 @@ struct ForwardPass : ForwardBase<Mma, kForm, kPaged> {
     bool shrinks, is_settled = false;
 
     const auto start_scores = [&](const Tile& tile) {
+      if constexpr (kPaged) work.Widen(tile);
       const ptx::SharedAddress keys = work.Await(tile, kKeys);
       ptx::BeginProducts();
       Mma::StartScores(s, work.Own(0), keys);
       ptx::CommitProducts();
       work.DrawDropout(tile);
+    };
+    const auto finish_scores = [&] {
+      ptx::Pin(s);
+      if (kPaged) work.params.pool.ScaleScores(s, work.job().scales[kKeys]);
     };
     const auto weigh = [&](const Tile& tile, bool is_first) {
       ptx::Pin(s);
@@ -116,7 +121,7 @@ struct ForwardPass : ForwardBase<Mma, kForm, kPaged> {
       }
       start_scores(tile);
       ptx::WaitForProducts();
-      ptx::Pin(s);
+      finish_scores();
       // Most tiles need no mask and no new shift. Each warp decides that alone, so no product may
       // stand in either branch: a warpgroup must start its products at one instruction.
       typename Mma::Weights weights;
@@ -135,6 +140,7 @@ struct ForwardPass : ForwardBase<Mma, kForm, kPaged> {
         start_scores(work.After(tile));
         start_adding(tile, weights);
         ptx::WaitForProducts<1>();
+        if (kPaged) finish_scores();
         weigh(work.After(tile), false);
         finish_adding(tile);
         ptx::Pin(s);

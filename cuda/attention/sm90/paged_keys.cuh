@@ -35,6 +35,12 @@ struct TiledPool : Pool {
   }
 };
 
+// The panels that 8-bit rows land in.
+template <typename Mma>
+struct Float8Panels : Mma {
+  static constexpr int kPanels = CeilDiv(Mma::kPanels, 2);
+};
+
 // For a TileLoader.
 struct PagedTileSource : TileSource<Side::kKeys> {
   const TiledPool& pool;
@@ -48,10 +54,13 @@ struct PagedTileSource : TileSource<Side::kKeys> {
 #pragma unroll 1
     for (int row = 0, lane = 0; row < rows; row += pool.piece_rows, ++lane) {
       const int key = use == Use::kNone ? pool.End() : __shfl_sync(kAllLanes, piece, lane);
-      if (ptx::IsLeader()) {
-        LoadTile<Mma, Side::kKeys>(p, where, key, pool.piece_rows, map, tile + row * 128,
-                                   panel_bytes, use == Use::kSome ? landed : filled);
-      }
+      const auto load = [&]<typename Panels>() {
+        LoadTile<Panels, Side::kKeys>(p, where, key, pool.piece_rows, map, tile + row * 128,
+                                      panel_bytes, use == Use::kSome ? landed : filled);
+      };
+      if (!ptx::IsLeader()) continue;
+      pool.table.is_float8 ? load.template operator()<Float8Panels<Mma>>()
+                           : load.template operator()<Mma>();
     }
     if (use == Use::kSome && ptx::IsLeader()) landed.Arrive();
   }

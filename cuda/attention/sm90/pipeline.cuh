@@ -8,6 +8,7 @@
 
 #include "attention/pairs.cuh"
 #include "attention/sm90/exchange.cuh"
+#include "attention/sm90/float8_tiles.cuh"
 #include "attention/sm90/loader.cuh"
 #include "attention/sm90/paged_keys.cuh"
 #include "attention/sm90/scheduler.cuh"
@@ -49,6 +50,7 @@ struct alignas(16) Job {
   int first_streamed, first_load;
   uint32_t drop_limit;  // Only with kChangesWeights, as is the next.
   float kept_scale;
+  float scales[2];  // Of a pool's keys, and its values.
 };
 
 // A wait sees only the parity of a phase, so it must not start two phases early. There are
@@ -62,6 +64,11 @@ struct PipelineControl {
   ptx::Barrier streamed_landed;  // For the TileLoader.
   int loads_started;
   bool is_mixed[kBuffers];  // A job's window holds padding, or more than one document.
+};
+
+template <typename Mma, int kBuffers>
+struct PagedControl : PipelineControl<kBuffers> {
+  Float8Tiles<Mma, kMaxSlots> float8;
 };
 
 // A Pass has Mma, kForm, kOwn, kConsumers, kBuffers, kIsBackward, kIsPaged, kOwnArrays, kResults
@@ -84,7 +91,8 @@ class Pipeline {
   static constexpr int kWarpgroups = Pass::kConsumers * Pass::kRoles;  // Those that compute.
   static constexpr int kInboxes = Mma::kHalves > 1 || Pass::kRoles > 1 ? 4 * kWarpgroups : 0;
   using OwnRuns = Runs<kOwn, kIsNarrow>;
-  using Control = PipelineControl<Pass::kBuffers>;
+  using Control = std::conditional_t<kIsPaged, PagedControl<Mma, Pass::kBuffers>,
+                                     PipelineControl<Pass::kBuffers>>;
   static_assert(Pass::kConsumers <= kMaxConsumers && Pass::kBuffers <= kMaxBuffers);
 
   const PipelineParams& params;
@@ -141,6 +149,7 @@ class Pipeline {
     if (i < 2 * kMaxBuffers) c.job_ready[i].Init(JobArrivals());
     if (i < Pass::kBuffers) c.job_staged[i].Init(kConsumerSize), c.buffer_freed[i].Init(1);
     if (i == 0) c.loads_started = 0, c.streamed_landed.Init(1), c.mailbox.Init();
+    if constexpr (kIsPaged) c.float8.Init();
     if (kInboxes && i < kInboxes) Inboxes()[i].Init(Mma::kHalves > 1 ? 1 : kWarpSize);
     if (i >= kWarpSize && i < kWarpSize + 2) ptx::PrefetchMap(params.streamed + i % 2);
     if (i >= 2 * kWarpSize && i < 2 * kWarpSize + Pass::kOwnArrays)
@@ -179,6 +188,7 @@ class Pipeline {
           if (ptx::IsLeader()) {
             control().slot_freed[slot.index].Arrive(kFreeingArrivals - kConsumerSize * visitors);
             atomicExch(&control().loads_started, load + 1);
+            if constexpr (kIsPaged) control().float8.Reset(slot.index);
           }
           loader.Load(InPool(source, array, piece), use, params.streamed[array], Slot(slot.index),
                       Mma::kStreamedPanelBytes, filled);
@@ -223,6 +233,8 @@ class Pipeline {
           posted.first_streamed = window.begin * params.schedule.streamed_rows.value();
           posted.first_load = first_load;
           if (kChangesWeights<kForm>) posted.kept_scale = DropoutScale(p, run.sequence);
+          for (int array = 0; kIsPaged && array < 2; ++array)
+            posted.scales[array] = params.pool.ScaleOf(array, p, run.sequence, run.head);
           if (HasSeeds()) posted.drop_limit = DropLimit(p, run.sequence);
         }
         ready.Arrive();

@@ -188,7 +188,7 @@ struct WarpgroupMma : H {
 // Calls `launch.template operator()<Heads>()`, with whole panels.
 template <typename Launcher>
 cudaError_t DispatchPanels(const AttentionArgs& args, Launcher launch) {
-  const int row_bytes = std::max(args.key.row_bytes, args.value.row_bytes);
+  const int row_bytes = args.head_size() * SizeOf(args.type);
   return DispatchFloat(args.type, [&]<typename T>() {
     if constexpr (sizeof(T) == 2) {
       if (row_bytes <= 128) return launch.template operator()<Heads<T, 64>>();
