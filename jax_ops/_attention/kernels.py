@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Annotated, NamedTuple
 
@@ -309,6 +310,18 @@ def compute(options: Options, operands: Operands) -> Result:
     return _finish(options, operands, *_attention(*_prepare(options, operands)))
 
 
+def _attend_each(options: Options, calls: list[Operands]) -> list[_Outputs]:
+    """In one launch where they have the same shape, since a small call takes little else."""
+
+    def attend(operands: Operands) -> _Outputs:
+        return _attention(*_prepare(options, operands))
+
+    if len(calls) == 1 or len({x.heads[0].shape for x in calls}) > 1:
+        return [attend(x) for x in calls]
+    results = jax.vmap(attend)(jax.tree.map(lambda *x: jnp.stack(x), *calls))
+    return [jax.tree.map(operator.itemgetter(i), results) for i in range(len(calls))]
+
+
 def compute_with_ends(
     options: Options, operands: Operands, first: Operands | None, last: Operands | None
 ) -> Result:
@@ -316,7 +329,7 @@ def compute_with_ends(
 
     There must be no bias, whose gradient would not leave those queries out.
     """
-    outs, lses = zip(*(_attention(*_prepare(options, x)) for x in (first, last) if x), strict=True)
+    outs, lses = zip(*_attend_each(options, [x for x in (first, last) if x]), strict=True)
     kernel_options, inner = _prepare(options, operands)
     at = _Ends(kernel_options, *(x.heads[0].shape[-4] if x else 0 for x in (first, last)))
     out, lse = _attention_with_ends(at, _WithEnds(inner, jnp.concatenate(outs, -4)))

@@ -29,8 +29,8 @@ def _at_any_size(monkeypatch):
     jax.clear_caches()
 
 
-def _every_row_option(q, k, v, sinks, scale, ids, start, **rest):
-    options = {"local_window_size": (2, 2), "query_offset": 1, "return_residual": True}
+def _every_row_option(offset, q, k, v, sinks, scale, ids, start, **rest):
+    options = {"local_window_size": (2, 2), "query_offset": offset, "return_residual": True}
     options |= {"dropout_rate": 0.3, "dropout_rng": jax.random.key(1), "logits_soft_cap": 3.0}
     ranges = start, start + 4
     return dot_product_attention(
@@ -38,7 +38,16 @@ def _every_row_option(q, k, v, sinks, scale, ids, start, **rest):
     )
 
 
-# With the bytes that travel, and how many ends have a halo.
+def _with_options(offset):
+    operands = [
+        *[((1, *shape[1:-1], 3), P(None, "x")) for shape, _ in QKV],
+        *[((4,), P()), ((), P())],
+        *[(DOCUMENTS, P(None, "x")), (np.arange(32) - 1, P("x"))],
+    ]
+    return Divided(functools.partial(_every_row_option, offset), operands, P(None, "x"))
+
+
+# With the bytes that travel, and how many calls the ends take.
 APART = {
     "causal": (ATTENTION["window"][0], _halo(3), 1),
     "ahead": (
@@ -46,19 +55,8 @@ APART = {
         _halo(4),
         1,
     ),
-    "options": (
-        Divided(
-            _every_row_option,
-            [
-                *[((1, *shape[1:-1], 3), P(None, "x")) for shape, _ in QKV],
-                *[((4,), P()), ((), P())],
-                *[(DOCUMENTS, P(None, "x")), (np.arange(32) - 1, P("x"))],
-            ],
-            P(None, "x"),
-        ),
-        sorted([4, 12, *_halo(1, 3, sizes=(24, 24))]),
-        2,
-    ),
+    "options": (_with_options(1), sorted([4, 12, *_halo(1, 3, sizes=(24, 24))]), 2),
+    "equal ends": (_with_options(0), sorted([8, 8, *_halo(2, 2, sizes=(24, 24))]), 1),
 }
 
 
@@ -73,7 +71,8 @@ def test_a_share_need_not_be_joined_to_its_halo(name, way):
 
 @pytest.mark.hopper
 @pytest.mark.parametrize(
-    ("size", "window"), [(64, (60, 9)), (128, (200, 0)), (256, (520, 0)), (64, (1030, 0))]
+    ("size", "window"),
+    [(64, (60, 9)), (64, (64, 64)), (128, (200, 0)), (256, (520, 0)), (64, (1030, 0))],
 )
 def test_each_backward_kernel_leaves_out_the_replaced_rows(size, window):
     """On one device, whose neighbours hold the same as it does."""
@@ -94,7 +93,7 @@ def test_each_backward_kernel_leaves_out_the_replaced_rows(size, window):
 
     attend = functools.partial(_attention_share.attend, window)
     traced = jax.jit(functools.partial(attend, implementation="cuda")).trace(*qkv)
-    assert lowered_for_a_gpu(traced).count("@jax_ops_attention") == 2 + bool(after)
+    assert lowered_for_a_gpu(traced).count("@jax_ops_attention") == 2 + (after not in (0, before))
     assert_accurate(attend, oracle, qkv, cotangent)
 
 
