@@ -48,12 +48,15 @@ bool RunsOnHopper(const AttentionArgs& args, const Device& device) {
 }
 
 // Many rows are bound by their products, which the forwards on tiles do faster than the decode
-// kernel if they fill half the GPU.
+// kernel if they fill enough of the GPU.
 bool FillsGpu(const AttentionArgs& args, const Device& device) {
-  const int64_t blocks = int64_t{args.batch} * args.kv_heads * CeilDiv(args.rows(), 128);
-  const bool has_tiles =
-      RunsOnHopper(args, device) || (IsWide(args) && args.queries > kMostDecodeQueries);
-  return has_tiles && 2 * blocks > device.multiprocessors;
+  const int64_t heads = int64_t{args.batch} * args.kv_heads;
+  if (RunsOnHopper(args, device))
+    return 2 * heads * CeilDiv(args.rows(), 128) > device.multiprocessors;
+  // The portable one needs more: two thirds of the rows that the multiprocessors hold.
+  const int held_rows = args.head_size() <= 128 ? 256 : 128;
+  return IsWide(args) && args.queries > kMostDecodeQueries && 2 * args.rows() > held_rows &&
+         3 * heads * args.rows() > 2 * held_rows * device.multiprocessors;
 }
 
 bool SuitsPrefill(const DecodeArgs& args, const Device& device) {

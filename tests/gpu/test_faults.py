@@ -35,12 +35,12 @@ def general(*arrays, **kw):
     return jax_ops.dot_product_attention(*arrays, random(7, (300, 300)) > 0, **options, **kw)
 
 
-def paged(queries, size, cache, kernel="Decode"):
+def paged(queries, size, cache, kernel="Decode", columns=40):
     def function(*arrays, **kw):
         q, *pools = jax.lax.stop_gradient(arrays)
         if cache:
             q, pools = q.astype(jnp.bfloat16), [x.astype(cache) for x in pools]
-        table = np.arange(3 * 40).reshape(3, 40) * 7 % 50
+        table = np.arange(3 * columns).reshape(3, columns) * 7 % 50
         return jax_ops.paged_attention(q, *pools, table, np.array([640, 0, 333]), **kw)
 
     return function, [(3, queries, 4, size), *[(50, 16, 2, size)] * 2], kernel
@@ -161,8 +161,8 @@ CASES = {
     ),
     "attention-paged": paged(3, 128, None),
     "attention-paged-float8": paged(20, 64, jnp.float8_e4m3fn),
-    "attention-prefill": paged(800, 128, None, "BadPages"),
-    "attention-prefill-float8": paged(800, 128, jnp.float8_e4m3fn, "BadPages"),
+    "attention-prefill": paged(1900, 128, None, "BadPages", columns=70),
+    "attention-prefill-float8": paged(1900, 128, jnp.float8_e4m3fn, "BadPages"),
     "attention-general": (
         general,
         [(2, 300, 4, 64), *[(2, 300, 2, 64)] * 2, (4, 300, 300)],

@@ -26,7 +26,8 @@ import jax_ops
 from jax_ops import paged_attention
 
 FLOAT8 = "float8_e4m3fn"
-GROUP = 21 if HAS_GPU else 3  # Enough for a prefill's rows to fill the device.
+# Enough for a prefill's rows to fill the device.
+GROUP, CHUNK = (21, 140) if HAS_GPU else (3, 70)
 bind = functools.partial
 
 
@@ -141,13 +142,17 @@ def test_a_long_chunk_of_queries(window):
 @crossed(
     {
         "size, dtype": [(40, "float16"), (128, "bfloat16"), (256, "bfloat16")],
-        "page, left": [(16, None), (48, 40), (256, 200), (64, 0)],
+        # A window of 1,000 keys gets longer tiles.
+        "page, left, length": [
+            *[(16, None, 370), (48, 40, 370), (256, 200, 370), (64, 0, 370)],
+            *[(16, None, 1100), (128, None, 1100), (96, 1010, 1300)],
+        ],
     }
 )
-def test_prefill_on_hopper(size, dtype, page, left, planned):
+def test_prefill_on_hopper(size, dtype, page, left, length, planned):
     sinks = np.linspace(-1, 1, 2 * GROUP)
     options = {"size": size, "dtype": dtype, "page": page, "window": (left, 0), "sinks": sinks}
-    check([370, 0, 30, 256], 70, heads=(2 * GROUP, 2), **options)
+    check([length, 0, 30, 256], 70, heads=(2 * GROUP, 2), **options)
     assert "sm90/forward" in planned
 
 
@@ -161,7 +166,7 @@ def test_prefill_on_hopper(size, dtype, page, left, planned):
 def test_prefill_on_other_gpus(size, dtype, page, left, planned):
     options = {"size": size, "dtype": dtype, "page": page, "window": (left, 0)}
     options |= {"sinks": np.linspace(-1, 1, 2 * GROUP), "logits_soft_cap": 3.0}
-    check([700, 0, 30, 256], 70, heads=(2 * GROUP, 2), **options)
+    check([700, 0, 30, 256], CHUNK, heads=(2 * GROUP, 2), **options)
     assert "sm80/forward_wide" in planned
 
 
@@ -184,13 +189,13 @@ def on_tiles(request, planned):
             (64, 256, "bfloat16", FLOAT8),
             (64, 64, "bfloat16", None),
         ],
-        "page, left, cap": [(16, None, None), (48, 520, 3.0)],
+        "page, left, cap": [(48, 520, 3.0), (16, None, None)],
     }
 )
 def test_prefill_with_scales_and_8_bits(size, value_size, dtype, cache, page, left, cap, on_tiles):
     options = {"size": size, "value_size": value_size, "dtype": dtype, "cache": cache, "page": page}
     options |= {"key_scale": [0.5, -2.0], "value_scale": [0.25, 3.0], "logits_soft_cap": cap}
-    check([700, 0, 30, 256], 70, heads=(2 * GROUP, 2), window=(left, 0), **options)
+    check([1100, 0, 30, 256], CHUNK, heads=(2 * GROUP, 2), window=(left, 0), **options)
 
 
 def test_prefill_on_8_bits_has_the_bits_of_16(on_tiles):

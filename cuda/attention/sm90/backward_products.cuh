@@ -13,7 +13,8 @@ struct BackwardPass {
   using Mma = WarpgroupMma;
   static constexpr Form kForm = kForm_;
   static constexpr Side kOwn = kOwn_;
-  static constexpr bool kIsBackward = true, kIsPaged = false;
+  static constexpr bool kIsBackward = true;
+  static constexpr Cache kCache = Cache::kContiguous;
   static constexpr int kConsumers = kConsumers_, kRoles = 1;
   static constexpr int kBuffers = Mma::kPanels == 1 ? 6 : Mma::kPanels == 2 ? 3 : 2;
 };

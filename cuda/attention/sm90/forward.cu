@@ -6,13 +6,14 @@
 namespace jax_ops::attention {
 namespace {
 
-template <typename WarpgroupMma, Form kForm_, bool kPaged = false>
+template <typename WarpgroupMma, Form kForm_, Cache kCache_ = Cache::kContiguous>
 struct ForwardBase {
   using Mma = WarpgroupMma;
   static constexpr Form kForm = kForm_;
   static constexpr Side kOwn = Side::kQueries;
   static constexpr int kOwnArrays = 1, kResults = 1, kRoles = 1;
-  static constexpr bool kIsBackward = false, kIsPaged = kPaged;
+  static constexpr bool kIsBackward = false;
+  static constexpr Cache kCache = kCache_;
 };
 
 constexpr int kKeys = 0, kValues = 1;
@@ -38,14 +39,15 @@ __device__ void FinishRows(const Work<Pass>& work, const OnlineSoftmax& softmax,
     StoreLse(work.params.logits, softmax.StoredOf(rows), p.lse, p.denominators,
              p.FirstStatistic(place.sequence, place.head) + place.Index(half));
   }
-  const float scale = Pass::kIsPaged ? work.job().scales[kValues] : work.KeptScale();
+  const float scale = Pipeline<Pass>::kIsPaged ? work.job().scales[kValues] : work.KeptScale();
   out.Scale({scale * rows[0].normalizer, scale * rows[1].normalizer});
   work.FinishReading();
   out.Stage(work.Own(0));
 }
 
-template <typename Mma, Form kForm, bool kPaged = false>
-struct ForwardPass : ForwardBase<Mma, kForm, kPaged> {
+template <typename Mma, Form kForm, Cache kCache = Cache::kContiguous>
+struct ForwardPass : ForwardBase<Mma, kForm, kCache> {
+  static constexpr bool kPaged = kCache != Cache::kContiguous;
   // As many warpgroups as the registers allow, so that some multiply while others take the softmax.
   static constexpr int kConsumers = Mma::kPanels == 1 && Mma::kGroups == 4 ? 4
                                     : Mma::kValueColumns <= 128            ? 3
@@ -75,7 +77,7 @@ struct ForwardPass : ForwardBase<Mma, kForm, kPaged> {
     bool shrinks, is_settled = false;
 
     const auto start_scores = [&](const Tile& tile) {
-      if constexpr (kPaged) work.Widen(tile);
+      if constexpr (kCache == Cache::kPagedFloat8) work.Widen(tile);
       const ptx::SharedAddress keys = work.Await(tile, kKeys);
       ptx::BeginProducts();
       Mma::StartScores(s, work.Own(0), keys);
@@ -268,10 +270,17 @@ cudaError_t LaunchHopperPagedForward(const DecodeArgs& paged, const Queue& queue
   const AttentionArgs args = WithLengthsAsOffsets(paged);
   return DispatchPanels(args, [&]<typename H>() {
     if constexpr (H::kHalves == 1) {
-      using Mma = WarpgroupMma<H, H::kPanels == 2 ? 8 : 4>;
-      return LaunchPipeline<ForwardPass<Mma, Form::kUsual, /*kPaged=*/true>>(
-          "sm90/forward", args, {args.query}, {args.key, args.value}, {args.out}, queue,
-          &paged.table);
+      const auto launch = [&]<typename Mma>() {
+        const auto pass = paged.table.is_float8
+                              ? LaunchPipeline<ForwardPass<Mma, Form::kUsual, Cache::kPagedFloat8>>
+                              : LaunchPipeline<ForwardPass<Mma, Form::kUsual, Cache::kPaged>>;
+        return pass("sm90/forward", args, {args.query}, {args.key, args.value}, {args.out}, queue,
+                    &paged.table);
+      };
+      if constexpr (H::kPanels <= 2) {
+        if (SuitsLongTiles(args)) return launch.template operator()<WarpgroupMma<H, 8>>();
+      }
+      return launch.template operator()<WarpgroupMma<H>>();
     } else {
       return cudaErrorInvalidValue;
     }

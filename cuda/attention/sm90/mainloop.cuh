@@ -89,10 +89,9 @@ class Work {
     pipeline_.WaitForLoad(tile.load + array);
     return Address(tile, array);
   }
-  // Every tile of a pool needs this before its products. It takes both arrays at once, since the
+  // Every 8-bit tile needs this before its products. It takes both arrays at once, since the
   // weights leave no registers for it later.
   __device__ void Widen(const Tile& tile) const {
-    if (!params.pool.table.is_float8) return;
 #pragma unroll 1
     for (int array = 0; array < 2; ++array)
       pipeline_.control().float8.Widen(tile.load + array, SlotOf(tile, array), Await(tile, array));

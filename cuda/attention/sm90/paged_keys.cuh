@@ -6,12 +6,17 @@
 
 namespace jax_ops::attention {
 
+// Where a pass finds its streamed arrays.
+enum class Cache { kContiguous, kPaged, kPagedFloat8 };
+
 struct TiledPool : Pool {
-  int piece_rows;
+  int piece_rows, tile_pieces;
 
   TiledPool() = default;
   TiledPool(const PageTable& table, int tile_rows)
-      : Pool(table), piece_rows(std::gcd(table.page_size, tile_rows)) {}
+      : Pool(table),
+        piece_rows(std::gcd(table.page_size, tile_rows)),
+        tile_pieces(tile_rows / piece_rows) {}
 
   cudaError_t Describe(const Queue& queue, CUtensorMap (&maps)[2], AttentionArgs args) const {
     const int batch = args.batch;
@@ -27,42 +32,54 @@ struct TiledPool : Pool {
 
   // A piece with no page is loaded from here, as zeros.
   __device__ int End() const { return table.pages * table.page_size; }
+};
 
-  // Where the lane's piece of the tile from key `first` on lies in the pool.
-  __device__ int FindPiece(int sequence, int first, int rows) const {
-    const int row = min(ptx::Opaque(LaneIndex()) * piece_rows, rows - piece_rows);
-    return Locate(sequence, first + row, End());
+// Where the pieces of a stream lie in the pool. Each lane looks one up, so that several tiles share
+// the wait for the table.
+struct Pieces {
+  int place = 0;
+  int first_lane = 0;  // The tile's.
+
+  // A whole warp calls this for each tile in turn.
+  __device__ void Enter(const TiledPool& pool, const TileSource<Side::kKeys>& tile, bool is_first) {
+    first_lane = is_first ? 0 : (first_lane + pool.tile_pieces) % kWarpSize;
+    if (first_lane > 0) return;
+    const int key = tile.first + ptx::Opaque(LaneIndex()) * pool.piece_rows;
+    place = pool.Locate(tile.sequence, key, pool.End());
   }
 };
 
-// The panels that 8-bit rows land in.
-template <typename Mma>
-struct Float8Panels : Mma {
-  static constexpr int kPanels = CeilDiv(Mma::kPanels, 2);
-};
-
 // For a TileLoader.
+template <Cache kCache>
 struct PagedTileSource : TileSource<Side::kKeys> {
   const TiledPool& pool;
   int array;
-  int piece;  // From FindPiece.
+  Pieces pieces;
 
+  // Small pages take many copies, so there is little else between them.
   template <typename Mma>
-  __device__ void Start(const Problem& p, Use use, const CUtensorMap& map, ptx::SharedAddress tile,
+  __device__ void Start(const Problem&, Use use, const CUtensorMap& map, ptx::SharedAddress tile,
                         int panel_bytes, ptx::Barrier& filled, ptx::Barrier& landed) const {
-    const Place where{pool.by_repeat[array].Divide(sequence), head};
-#pragma unroll 1
-    for (int row = 0, lane = 0; row < rows; row += pool.piece_rows, ++lane) {
-      const int key = use == Use::kNone ? pool.End() : __shfl_sync(kAllLanes, piece, lane);
-      const auto load = [&]<typename Panels>() {
-        LoadTile<Panels, Side::kKeys>(p, where, key, pool.piece_rows, map, tile + row * 128,
-                                      panel_bytes, use == Use::kSome ? landed : filled);
-      };
-      if (!ptx::IsLeader()) continue;
-      pool.table.is_float8 ? load.template operator()<Float8Panels<Mma>>()
-                           : load.template operator()<Mma>();
+    constexpr int kPanels = CeilDiv(Mma::kPanels, kCache == Cache::kPagedFloat8 ? 2 : 1);
+    const int owner = pool.by_repeat[array].Divide(sequence);
+    int keys[Mma::kGroups];
+#pragma unroll
+    for (int i = 0; i < Mma::kGroups; ++i)
+      keys[i] = __shfl_sync(kAllLanes, use == Use::kNone ? pool.End() : pieces.place,
+                            pieces.first_lane + i);
+    if (!ptx::IsLeader()) return;
+    ptx::Barrier& barrier = use == Use::kSome ? landed : filled;
+    barrier.Expect(kPanels * Mma::kStreamedPanelBytes);
+#pragma unroll
+    for (int i = 0; i < Mma::kGroups; ++i) {
+      if (i == pool.tile_pieces) break;
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        ptx::LoadBox(tile + panel * panel_bytes + i * pool.piece_rows * 128, &map,
+                     {panel * kPanelColumns, 0, head, keys[i], owner}, barrier);
+      }
     }
-    if (use == Use::kSome && ptx::IsLeader()) landed.Arrive();
+    if (use == Use::kSome) landed.Arrive();
   }
 };
 

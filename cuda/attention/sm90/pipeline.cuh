@@ -67,14 +67,14 @@ struct PipelineControl {
 };
 
 template <typename Mma, int kBuffers>
-struct PagedControl : PipelineControl<kBuffers> {
+struct Float8Control : PipelineControl<kBuffers> {
   Float8Tiles<Mma, kMaxSlots> float8;
 };
 
-// A Pass has Mma, kForm, kOwn, kConsumers, kBuffers, kIsBackward, kIsPaged, kOwnArrays, kResults
+// A Pass has Mma, kForm, kOwn, kConsumers, kBuffers, kIsBackward, kCache, kOwnArrays, kResults
 // and kRoles, the warpgroups that make up a consumer and so share each of its own tiles.
 // A narrow one also has kMostStreamed, the most keys that a tile meets, and is told which jobs need
-// their ids compared. With kIsPaged, the streamed arrays are a pool.
+// their ids compared.
 template <typename Pass>
 class Pipeline {
  public:
@@ -86,12 +86,13 @@ class Pipeline {
   template <Side kSide>
   static constexpr bool kHasStatistics = kSide == Side::kQueries && Pass::kIsBackward;
   static constexpr bool kIsNarrow = requires { Pass::kMostStreamed; };
-  static constexpr bool kIsPaged = Pass::kIsPaged;
+  static constexpr bool kIsPaged = Pass::kCache != Cache::kContiguous;
+  static constexpr bool kIsFloat8 = Pass::kCache == Cache::kPagedFloat8;
   static constexpr Form kForm = Pass::kForm;
   static constexpr int kWarpgroups = Pass::kConsumers * Pass::kRoles;  // Those that compute.
   static constexpr int kInboxes = Mma::kHalves > 1 || Pass::kRoles > 1 ? 4 * kWarpgroups : 0;
   using OwnRuns = Runs<kOwn, kIsNarrow>;
-  using Control = std::conditional_t<kIsPaged, PagedControl<Mma, Pass::kBuffers>,
+  using Control = std::conditional_t<kIsFloat8, Float8Control<Mma, Pass::kBuffers>,
                                      PipelineControl<Pass::kBuffers>>;
   static_assert(Pass::kConsumers <= kMaxConsumers && Pass::kBuffers <= kMaxBuffers);
 
@@ -149,7 +150,7 @@ class Pipeline {
     if (i < 2 * kMaxBuffers) c.job_ready[i].Init(JobArrivals());
     if (i < Pass::kBuffers) c.job_staged[i].Init(kConsumerSize), c.buffer_freed[i].Init(1);
     if (i == 0) c.loads_started = 0, c.streamed_landed.Init(1), c.mailbox.Init();
-    if constexpr (kIsPaged) c.float8.Init();
+    if constexpr (kIsFloat8) c.float8.Init();
     if (kInboxes && i < kInboxes) Inboxes()[i].Init(Mma::kHalves > 1 ? 1 : kWarpSize);
     if (i >= kWarpSize && i < kWarpSize + 2) ptx::PrefetchMap(params.streamed + i % 2);
     if (i >= 2 * kWarpSize && i < 2 * kWarpSize + Pass::kOwnArrays)
@@ -168,6 +169,7 @@ class Pipeline {
     const int rows = params.schedule.streamed_rows.value();
     TileLoader<Mma> loader(p, control().streamed_landed);
     RingPlace slot;
+    Pieces pieces;
     unsigned load = 0;
     for (OwnRuns run(p, params.schedule, control().mailbox); run.Follow();) {
       const Range stream = run.Stream();
@@ -175,22 +177,21 @@ class Pipeline {
       for (int tile = stream.begin; tile < stream.end; ++tile) {
         const int visitors = run.CountVisitors(tile);
         const TileSource<kStreamed, kForm> source{run.sequence, run.head, tile * rows, rows, band};
-        const int piece = kIsPaged ? params.pool.FindPiece(run.sequence, source.first, rows) : 0;
+        if constexpr (kIsPaged) pieces.Enter(params.pool, source, tile == stream.begin);
         Use use = Use::kAll;
 #pragma unroll 1
         for (int array = 0; array < 2; ++array, ++load, slot.Advance(params.slots.value())) {
           // The forward's keys reach only scores, and the mask replaces those.
-          if (source.first + rows > run.first_doubtful && array == !Pass::kIsBackward)
-            use = source.FindUse(p);
+          if (IsDoubtful(run, source) && array == !Pass::kIsBackward) use = source.FindUse(p);
           ptx::Barrier& filled = control().slot_filled[load % (2 * kMaxSlots)];
           if (slot.lap > 0) control().slot_freed[slot.index].Wait(slot.lap - 1);
           __syncwarp();  // Every lane has seen that phase end before the next one can.
           if (ptx::IsLeader()) {
             control().slot_freed[slot.index].Arrive(kFreeingArrivals - kConsumerSize * visitors);
             atomicExch(&control().loads_started, load + 1);
-            if constexpr (kIsPaged) control().float8.Reset(slot.index);
+            if constexpr (kIsFloat8) control().float8.Reset(slot.index);
           }
-          loader.Load(InPool(source, array, piece), use, params.streamed[array], Slot(slot.index),
+          loader.Load(InPool(source, array, pieces), use, params.streamed[array], Slot(slot.index),
                       Mma::kStreamedPanelBytes, filled);
           filled.Arrive();
           if (array == kArrayWithScalars && HasScalars<kStreamed>())
@@ -295,9 +296,17 @@ class Pipeline {
   // One for each thread of each visitor, and the rest from the loading warp.
   static constexpr int kFreeingArrivals = kConsumerSize * kMaxRunTiles + 1;
 
-  __device__ auto InPool(const TileSource<kStreamed, kForm>& source, int array, int piece) const {
+  // Whether the tile may have unused rows. A pool has no padding, so its ends tell.
+  __device__ bool IsDoubtful(const OwnRuns& run, const TileSource<kStreamed, kForm>& tile) const {
+    if (!kIsPaged) return tile.first + tile.rows > run.first_doubtful;
+    return tile.band.MeetsNothing(p, tile.first) |
+           tile.band.MeetsNothing(p, tile.first + tile.rows - 1);
+  }
+
+  __device__ auto InPool(const TileSource<kStreamed, kForm>& source, int array,
+                         Pieces pieces) const {
     if constexpr (kIsPaged) {
-      return PagedTileSource{source, params.pool, array, piece};
+      return PagedTileSource<Pass::kCache>{source, params.pool, array, pieces};
     } else {
       return source;
     }
