@@ -14,24 +14,36 @@ namespace {
 
 // A multiprocessor has eight warps, in one block or two.
 template <typename Mma, int kWarps>
+inline constexpr int kRowsOfBlock = 16 * (Mma::kWidth <= 128 ? 2 : 1) * kWarps;
+
+template <typename Mma, int kWarps, bool kPaged>
 struct Memory {
   using Rows = typename Mma::Streamed;
   static constexpr int kThreads = kWarps * kWarpSize;
-  static constexpr int kOwnGroups = Mma::kWidth <= 128 ? 2 : 1, kRows = 16 * kOwnGroups * kWarps;
+  static constexpr int kRows = kRowsOfBlock<Mma, kWarps>, kOwnGroups = kRows / (16 * kWarps);
   // The widest queries would leave one block little room for keys, so it holds their first half in
   // registers.
   static constexpr int kHeldSteps = Mma::kWidth > 128 && kWarps == 8 ? Mma::kSteps / 2 : 0;
-  static constexpr int kGroups = Mma::kWidth > 128 && kWarps == 4 ? 3 : 4, kKeys = 16 * kGroups;
+  static constexpr int kGroups = Mma::kWidth <= 64 && !kPaged       ? 8
+                                 : Mma::kWidth > 128 && kWarps == 4 ? 3
+                                                                    : 4;
+  static constexpr int kKeys = 16 * kGroups;
   using QueryRows = SwizzledRows<Mma::kDataBytes - 32 * kHeldSteps>;
 
   char query[kRows * QueryRows::kPitch], key[kKeys * Rows::kPitch], value[kKeys * Rows::kPitch];
-  int32_t query_ids[kRows], key_ids[kKeys];
-  int32_t places[2][kKeys];  // In the pool, by the tile's parity. Negative for none.
-  float scales[2];           // Of the pool's keys, and its values.
+  int32_t query_ids[kRows];
+  // A pool has no ids. Two blocks with the longest tiles have no room for both.
+  union {
+    int32_t key_ids[kKeys];
+    struct {
+      int32_t places[2][kPaged ? kKeys : 1];  // By the tile's parity. Negative for none.
+      float scales[2];                        // Of the keys, and the values.
+    } pool;
+  };
 };
 
 template <typename Mma, int kWarps>
-struct Params : TileParams<Side::kQueries, Memory<Mma, kWarps>::kRows> {
+struct Params : TileParams<Side::kQueries, kRowsOfBlock<Mma, kWarps>> {
   Pool pool;
 };
 
@@ -121,7 +133,7 @@ __device__ void AddValues(RowGroup<Mma> (&rows)[kOwnGroups],
 template <typename Mma, int kWarps, bool kPaged>
 __global__ void __launch_bounds__(kWarps* kWarpSize, 8 / kWarps)
     WideForwardKernel(const __grid_constant__ Params<Mma, kWarps> params) {
-  using M = Memory<Mma, kWarps>;
+  using M = Memory<Mma, kWarps, kPaged>;
   M& m = *reinterpret_cast<M*>(DynamicSharedMemory());
   const Problem& p = params.problem;
   const Place tile = params.PlaceOfBlock();
@@ -132,7 +144,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 8 / kWarps)
   using QueryRows = typename M::QueryRows;
   CopyQueries(p, tile, m);
   const Range keys = params.FindStream(band, tile);
-  const auto places_of = [&](unsigned first) { return m.places[first / M::kKeys % 2]; };
+  const auto places_of = [&](unsigned first) { return m.pool.places[first / M::kKeys % 2]; };
   const auto locate = [&](int first) {
     if (const int key = ptx::Opaque(threadIdx.x); key < M::kKeys)
       places_of(first)[key] =
@@ -168,7 +180,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 8 / kWarps)
   };
   if constexpr (kPaged) {
     if (threadIdx.x < 2)
-      m.scales[threadIdx.x] = params.pool.ScaleOf(threadIdx.x, p, tile.sequence, tile.head);
+      m.pool.scales[threadIdx.x] = params.pool.ScaleOf(threadIdx.x, p, tile.sequence, tile.head);
     locate(keys.begin);
     __syncthreads();  // The scales and the first places are written.
   }
@@ -199,7 +211,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 8 / kWarps)
     MultiplyScores<Mma, M>(s, held, m.query + local * QueryRows::kPitch, m.key);
 #pragma unroll
     for (int i = 0; i < M::kOwnGroups; ++i) {
-      if (kPaged) params.pool.ScaleScores(s[i], m.scales[0]);
+      if (kPaged) params.pool.ScaleScores(s[i], m.pool.scales[0]);
       params.logits.template Transform<false>(s[i], tile.sequence);
       if (!IsUnmasked(FindUnmasked(p, band, place_of(i)), first, M::kKeys))
         HideAtEdges(p, band, place_of(i), m.query_ids + local + 16 * i, s[i], first, m.key_ids);
@@ -217,7 +229,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 8 / kWarps)
   ptx::CommitCopies(), ptx::WaitForCopies();  // With no keys, the first are still in flight.
 #pragma unroll
   for (int i = 0; i < M::kOwnGroups; ++i)
-    rows[i].Store(params, place_of(i), kPaged ? m.scales[1] : 1);
+    rows[i].Store(params, place_of(i), kPaged ? m.pool.scales[1] : 1);
 }
 
 template <bool kPaged>
@@ -225,15 +237,15 @@ cudaError_t LaunchTiles(const AttentionArgs& args, const Pool& pool, const Queue
   return DispatchWideMma<64, kMaxUsualHeadSize>(args, [&]<typename Padded>() {
     using Mma = typename Padded::Swizzled;
     const auto launch = [&]<int kWarps>() {
-      static_assert(sizeof(Memory<Mma, kWarps>) <= kPortableSharedBytes);
-      const Params<Mma, kWarps> params{TileParams<Side::kQueries, Memory<Mma, kWarps>::kRows>(args),
-                                       pool};
-      const Grid grid{params.CountBlocks(), kWarps * kWarpSize, sizeof(Memory<Mma, kWarps>)};
+      using M = Memory<Mma, kWarps, kPaged>;
+      static_assert(sizeof(M) <= kPortableSharedBytes);
+      const Params<Mma, kWarps> params{TileParams<Side::kQueries, M::kRows>(args), pool};
+      const Grid grid{params.CountBlocks(), kWarps * kWarpSize, sizeof(M)};
       return Launch("sm80/forward_wide", WideForwardKernel<Mma, kWarps, kPaged>, grid, queue,
                     params);
     };
     // Two blocks hide each other's softmax, where they fit beside the 1 KB that CUDA reserves.
-    constexpr size_t kTwoBlocks = 2 * sizeof(Memory<Mma, 4>) + 1024;
+    constexpr size_t kTwoBlocks = 2 * sizeof(Memory<Mma, 4, kPaged>) + 1024;
     if constexpr (kTwoBlocks > kPortableSharedBytes) {
       if (kTwoBlocks > queue.device.shared_bytes_per_block) return launch.template operator()<8>();
     }
