@@ -282,6 +282,7 @@ def test_a_sharded_decode_has_the_workspace_of_one_devices_share(cuda, axis_type
 def test_every_paged_plan_fits_its_gpu(cuda, gpu):
     pick = np.random.default_rng(0).choice
     types = [("bfloat16",) * 2, ("float16", "float8_e4m3fn"), ("float32",) * 2]
+    is_hopper = gpu == "H100" and cuda.has_hopper_kernels
     for (dtype, cache), size in itertools.product(types, [16, 96, 128, 256]):
         if (dtype, size) == ("float32", 256):
             continue
@@ -294,8 +295,9 @@ def test_every_paged_plan_fits_its_gpu(cuda, gpu):
             extents = {axis: int(pick(x)) for axis, x in (sizes | {"l": [1, 20, 8192]}).items()}
             extents = tuple((dict(call.extents) | extents).items())
             made = plan.ask(cuda, dataclasses.replace(call, extents=extents), 1, GPUS[gpu])
-            hoppers = ["sm90/decode", "sm90/forward"] * (gpu == "H100" and cache == "bfloat16")
-            assert made.launches[0].kernel in ["sm80/decode", *hoppers]
+            clusters = ["sm90/decode"] * (is_hopper and cache == "bfloat16")
+            tiles = ["sm90/forward" if is_hopper else "sm80/forward_wide"] * (dtype != "float32")
+            assert made.launches[0].kernel in ["sm80/decode", *clusters, *tiles]
             for _, blocks, threads, shared_bytes in made.launches:
                 assert blocks >= 1 and threads in range(32, 1025, 32)
                 assert shared_bytes <= GPUS[gpu].shared_bytes_per_block
@@ -319,7 +321,7 @@ def test_rows_that_see_part_of_the_window_need_a_wider_one(cuda, tokens, is_pack
     ids = np.arange(tokens) // 1000 if is_packed else None
     attend = bind(jax_ops.sliding_window_attention, window=(None, 0), segment_ids=ids)
     text = lower(cuda, train(attend), *[shaped(tokens, 2, 64)] * 3, gpu="H100")[0]
-    assert ("tile_records" in text) == is_one_pass
+    assert ("tile_records" in text) == (is_one_pass or not cuda.has_hopper_kernels)
 
 
 @pytest.mark.parametrize(("batch", "is_one_pass"), [(8, True), (9, False)])
@@ -327,7 +329,8 @@ def test_few_packed_rows_of_grouped_heads_take_one_pass(cuda, batch, is_one_pass
     ids = np.tile(np.arange(4096) // 1000, (batch, 1))
     attend = bind(jax_ops.sliding_window_attention, window=(None, 0), segment_ids=ids)
     shapes = [shaped(batch, 4096, heads, 64) for heads in (8, 2, 2)]
-    assert ("tile_records" in lower(cuda, train(attend), *shapes, gpu="H100")[0]) == is_one_pass
+    text = lower(cuda, train(attend), *shapes, gpu="H100")[0]
+    assert ("tile_records" in text) == (is_one_pass or not cuda.has_hopper_kernels)
 
 
 def test_a_saved_program_reserves_them_at_a_symbolic_length(cuda):
