@@ -182,6 +182,16 @@ __device__ inline uint32_t RoundToTf32(float value) {
   return bits;
 }
 
+// The same, with ties to even on every GPU. Before Hopper the instruction rounds them away from
+// zero, and the remainder of a split into two TF32 values is often a tie.
+__device__ inline uint32_t RoundToEvenTf32(float value) {
+#if __CUDA_ARCH__ < 900
+  const uint32_t bits = __float_as_uint(value);
+  value = __uint_as_float(bits - ((bits & 0x3fff) == 0x1000));
+#endif
+  return RoundToTf32(value);
+}
+
 // The maxima of two pairs of 16-bit values. As with fmax, a number wins over NaN.
 template <typename T>
 __device__ inline uint32_t MaxOfPairs(uint32_t a, uint32_t b) {

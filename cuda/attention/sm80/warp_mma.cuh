@@ -45,9 +45,9 @@ struct WarpMma {
   template <bool kSwapped = false>
   __device__ static void Multiply(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
     if constexpr (kExact) {
-      const auto high = [](uint32_t x) { return ptx::RoundToTf32(BitCast<float>(x)); };
+      const auto high = [](uint32_t x) { return ptx::RoundToEvenTf32(BitCast<float>(x)); };
       const auto low = [&](uint32_t x) {
-        return ptx::RoundToTf32(BitCast<float>(x) - BitCast<float>(high(x)));
+        return ptx::RoundToEvenTf32(BitCast<float>(x) - BitCast<float>(high(x)));
       };
       const uint32_t a_high[4] = {high(a[0]), high(a[1]), high(a[2]), high(a[3])};
       const uint32_t a_low[4] = {low(a[0]), low(a[1]), low(a[2]), low(a[3])};

@@ -119,6 +119,11 @@ inline uint32_t RoundToTf32(float value) {
   return isnan(value) ? 0x7fffe000 : (std::bit_cast<uint32_t>(value) + 0x1000) & ~0x1fffu;
 }
 
+inline uint32_t RoundToEvenTf32(float value) {
+  const uint32_t bits = std::bit_cast<uint32_t>(value);
+  return RoundToTf32(std::bit_cast<float>(bits - ((bits & 0x3fff) == 0x1000)));
+}
+
 inline float FlushSubnormal(float x) { return fabsf(x) < 0x1p-126f ? 0 : x; }
 inline float Exp2(float x) { return FlushSubnormal(exp2f(x)); }
 inline float Log2(float x) { return log2f(x); }
