@@ -40,7 +40,7 @@ struct alignas(8) Denominator {
 };
 
 // The tokens of the other side that a token meets: all from `begin` to `end`, or with holes only
-// some of them.
+// some of them. An empty one is all zeros.
 struct Reach {
   int32_t begin, end, has_holes;
 };

@@ -109,4 +109,30 @@ __device__ Range TrimToDocuments(const Problem& p, int sequence, Range own, Rang
   return {max(streamed.begin, first * block_size), min(streamed.end, (last + 1) * block_size)};
 }
 
+// The part of `streamed` in which all indices have the one id of all `own` ones, which lie in at
+// most two blocks. Empty if that is not one run of blocks. A whole warp calls this.
+template <Side kOwn>
+__device__ Range TrimToOneDocument(const Problem& p, int sequence, Range own, Range streamed) {
+  constexpr Side kStreamed = Other(kOwn);
+  const IdBounds head = BoundsOf<kOwn>(p, sequence, BlockOf<kOwn>(p, own.begin)),
+                 tail = BoundsOf<kOwn>(p, sequence, BlockOf<kOwn>(p, own.end - 1));
+  const auto is_inside = [id = head.greatest](IdBounds bounds) {
+    return !bounds.has_padding & (static_cast<int>(bounds.least) == id) & (bounds.greatest == id);
+  };
+  const int last_block = Uniform(BlockOf<kStreamed>(p, max(streamed.end - 1, 0)));
+  int first = INT_MAX, last = -1, count = 0;
+#pragma unroll 1
+  for (int start = Uniform(BlockOf<kStreamed>(p, streamed.begin)); start <= last_block;
+       start += kWarpSize) {
+    const int block = start + ptx::Opaque(LaneIndex());
+    if ((block <= last_block) & is_inside(BoundsOf<kStreamed>(p, sequence, min(block, last_block))))
+      first = min(first, block), last = block, ++count;
+  }
+  first = __reduce_min_sync(kAllLanes, first), last = __reduce_max_sync(kAllLanes, last);
+  const bool is_one_run = __reduce_add_sync(kAllLanes, count) == last + 1 - first;
+  if (!(is_inside(head) & is_inside(tail) & is_one_run)) return {0, 0};
+  const int block_size = kIdBlockTokens * p.PerToken<kStreamed>();
+  return {max(streamed.begin, first * block_size), min(streamed.end, (last + 1) * block_size)};
+}
+
 }  // namespace jax_ops::attention

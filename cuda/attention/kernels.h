@@ -10,6 +10,8 @@
 namespace jax_ops::attention {
 
 cudaError_t LaunchForward(const AttentionArgs& args, const Queue& queue);
+// The rows that a multiprocessor holds in the next two.
+constexpr int WideForwardRows(int head_size) { return head_size <= 128 ? 256 : 128; }
 cudaError_t LaunchWideForward(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchWidePagedForward(const DecodeArgs& args, const Queue& queue);
 cudaError_t LaunchBadPages(const DecodeArgs& args, const Queue& queue);

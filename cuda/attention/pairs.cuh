@@ -1,5 +1,5 @@
 // The steps of the general kernels that look at single pairs of a query row and a key: the mask's
-// holes, the bias and dropout. They read global memory in place.
+// holes, the bias and dropout.
 #pragma once
 
 #include "attention/softmax.cuh"
@@ -32,7 +32,28 @@ __device__ const uint32_t* SeedsOf(const Problem& p, int sequence, int head) {
                                  : p.key_seeds + int64_t{sequence} * p.keys;
 }
 
-// A lane's pairs in kGroups groups of Scores, for one key head.
+// Starts to copy the seed of a row or key. There must be dropout.
+template <Side kSide>
+__device__ void CopySeed(const Problem& p, int sequence, int head, int index,
+                         const void* destination) {
+  ptx::CopyAsync<4>(ptx::ToShared(destination), SeedsOf<kSide>(p, sequence, head) + index,
+                    index < p.Count<kSide>());
+}
+
+// Calls `drop(g, j, i)` for each of a lane's dropped pairs. Their odd seeds are in shared memory,
+// from the lane's first own one and from the first group's.
+template <int kGroups>
+__device__ __forceinline__ void ForEachDropped(const void* own, const void* streamed,
+                                               const uint32_t& limit, auto drop) {
+  const auto* const seeds = static_cast<const uint32_t*>(own);
+  ForEachSum<kGroups>([&](int g, int j, int i) {
+    const auto seed =
+        BitCast<uint32_t>(ColumnScalar(static_cast<const float*>(streamed) + 16 * g, j, i));
+    if (IsDropped(seeds[i / 2 * 8], seed, limit)) drop(g, j, i);
+  });
+}
+
+// A lane's pairs in kGroups groups of Scores, for one key head. It reads global memory in place.
 template <Side kOwn, int kGroups>
 class Pairs {
  public:

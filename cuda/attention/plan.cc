@@ -15,7 +15,7 @@ constexpr int kLeastOnePassWindow = 1024;
 // half of a causal sequence, or one of the documents that are packed into it.
 constexpr int kLeastOnePassTriangle = 1536, kLongestShortPacking = 8192;
 constexpr int kLeastLongTileWindow = 1000;
-constexpr int kLeastWideWindow = 512;
+constexpr int kLeastWideWindow = 512, kLeastGeneralWideWindow = 128;
 constexpr int kMostDecodeQueries = 16, kLeastDecodeKeys = 128;
 
 // The most keys that a query sees.
@@ -31,16 +31,20 @@ bool FitsTiles(const AttentionArgs& args) {
   return SizeOf(args.type) == 2 && args.group <= 64 && tiles < (1 << 30) && args.IsAligned();
 }
 
+// Only the general form of mainloop.cuh computes the hash of older saved programs.
+bool HasShortHash(const AttentionArgs& args) { return !args.dropout_rate || args.odd_seeds; }
+
 bool IsWide(const AttentionArgs& args) {
-  return FitsTiles(args) && !args.IsGeneral() && args.rows() > 64 &&
-         WindowSize(args) >= kLeastWideWindow;
+  if (!FitsTiles(args) || args.rows() <= 64) return false;
+  if (!args.IsGeneral()) return WindowSize(args) >= kLeastWideWindow;
+  return args.head_size() <= 128 && !args.bias.whole.data && HasShortHash(args) &&
+         WindowSize(args) >= kLeastGeneralWideWindow;
 }
 
 bool RunsOnHopper(const AttentionArgs& args, const Device& device) {
   // Beside larger heads, shared memory has no room for a bias.
-  const bool has_form =
-      !args.ChangesWeights() || (args.head_size() <= 128 && args.bias.size <= INT_MAX &&
-                                 (!args.dropout_rate || args.odd_seeds));
+  const bool has_form = !args.ChangesWeights() || (args.head_size() <= 128 &&
+                                                   args.bias.size <= INT_MAX && HasShortHash(args));
   // A few rows, as in decoding, would leave most of a tile empty.
   const bool is_self_attention = args.queries == args.keys && !args.IsGeneral();
   const bool fills_tiles = args.rows() > (is_self_attention ? 32 : 64);
@@ -54,7 +58,7 @@ bool FillsGpu(const AttentionArgs& args, const Device& device) {
   if (RunsOnHopper(args, device))
     return 2 * heads * CeilDiv(args.rows(), 128) > device.multiprocessors;
   // The portable one needs more: two thirds of the rows that the multiprocessors hold.
-  const int held_rows = args.head_size() <= 128 ? 256 : 128;
+  const int held_rows = WideForwardRows(args.head_size());
   return IsWide(args) && args.queries > kMostDecodeQueries && 2 * args.rows() > held_rows &&
          3 * heads * args.rows() > 2 * held_rows * device.multiprocessors;
 }
@@ -82,14 +86,19 @@ bool RefinesDelta(const AttentionArgs& args) {
          (has_fine_bias || (args.full_precision && (args.query_grad.data || args.bias_grad)));
 }
 
-bool SuitsOnePass(const AttentionArgs& args) {
+bool AllowsOnePass(const AttentionArgs& args) {
   return args.query_grad.data && HasKeyOrValueGrad(args) && !args.full_precision &&
-         !args.ChangesWeights() && std::max(args.key.row_bytes, args.value.row_bytes) <= 256 &&
-         WindowSize(args) >= kLeastOnePassWindow;
+         args.head_size() <= 128;
+}
+
+bool SuitsPortableOnePass(const AttentionArgs& args) {
+  return AllowsOnePass(args) && IsWide(args) &&
+         (args.IsGeneral() || WindowSize(args) >= kLeastOnePassWindow);
 }
 
 bool SuitsHopperOnePass(const AttentionArgs& args, const Device& device) {
-  if (!SuitsOnePass(args) || (args.IsTriangle() && args.keys < kLeastOnePassTriangle)) return false;
+  const int least = args.IsTriangle() ? kLeastOnePassTriangle : kLeastOnePassWindow;
+  if (!AllowsOnePass(args) || args.ChangesWeights() || WindowSize(args) < least) return false;
   const bool is_packed = args.query_ids && args.queries == args.keys && !args.IsGeneral();
   // The two passes draw their work ahead of time, and so cannot even out a few unequal documents.
   const int64_t blocks = int64_t{args.batch} * args.kv_heads * CeilDiv(args.keys, kSummedBlockKeys);
@@ -158,7 +167,7 @@ int attention::LeastSectionHeads(const AttentionArgs& args) {
 
 AttentionWorkspace PlanAttentionWorkspace(const AttentionArgs& args, const Device& device) {
   if (!RunsOnHopper(args, device)) {
-    const bool is_backward = args.out_grad.data, is_one_pass = IsWide(args) && SuitsOnePass(args);
+    const bool is_backward = args.out_grad.data, is_one_pass = SuitsPortableOnePass(args);
     return {.splits = is_backward ? 1 : CountSplits(args),
             .has_id_bounds =
                 args.query_ids && (is_backward ? is_one_pass || SuitsPairs(args) : IsWide(args)),

@@ -104,4 +104,7 @@ class Ranges {
   int sequence_;
 };
 
+template <Side kOwn, bool kGeneral>
+using WindowOf = std::conditional_t<kGeneral, Ranges<kOwn>, Band<kOwn>>;
+
 }  // namespace jax_ops::attention

@@ -137,6 +137,11 @@ CASES = {
         [(2, 200, 2, 128), *[(2, 1100, 2, 128)] * 2],
         "VisitSpans",
     ),
+    "attention-wide-dropout": (
+        bind(jax_ops.dot_product_attention, dropout_rate=0.1, dropout_rng=jax.random.key(0)),
+        [(2, 70, 3, 64), *[(2, 530, 1, 64)] * 2],
+        "Pipeline",
+    ),
     "attention-decode": attention(
         128, "JoinPieces", 1, 20000, window=(None, 0), query_offset=19000
     ),

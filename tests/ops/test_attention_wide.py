@@ -1,14 +1,18 @@
 """The portable kernels for wide windows."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
 from attention_oracle import check
-from harness import HAS_GPU, assert_same_bits, crossed, kernel_results, random
+from harness import HAS_GPU, assert_same_bits, crossed, kernel_results, random, with_gradients
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from meshes import collectives, cpu_mesh
 from test_attention_ranges import test_huge_scores as check_huge_scores
+from test_dot_product_attention import check as check_general
+from test_dot_product_attention import coin
 
 import jax_ops
 
@@ -22,6 +26,11 @@ CASES = {
     "options": {"sinks": True, "return_residual": True, "logits_soft_cap": 3.0, **WHOLE},
     "documents": {"segment_ids": (QUERY // 400, KEY // 400), "heads": (7, 1), **WHOLE},
     "padding": {"segment_ids": (QUERY // 300 % 3 - 1, KEY // 130 % 4 - 1), **WHOLE},
+    # Whole tiles of one document, which for the first rows is in two parts.
+    "long-documents": {
+        "segment_ids": (QUERY // 704, np.where(KEY == 900, -1, KEY // 330 % 2)),
+        **WHOLE,
+    },
 }
 
 
@@ -37,6 +46,49 @@ def test_one_pass(name, size, value_size, dtype, planned):
     check(
         90, 1030, size=size, value_size=value_size, dtype=dtype, **{"heads": (2, 2)} | CASES[name]
     )
+    assert planned >= {"sm80/forward_wide", "sm80/backward_one_pass"}
+
+
+ROW = np.arange(90)
+GENERAL = {
+    "dropout": {"dropout_rate": 0.25, "key_value_seq_lengths": np.array([530, 300])},
+    "ranges": {"key_ranges": (ROW // 40 * 70, np.array([[300], [400]]) + ROW)},
+    "mask": {"mask": coin(7, (2, 3, 90, 530)) | (ROW[:, None] < 40)},
+    "together": {
+        "mask": coin(7, (90, 530)),
+        "is_causal": True,
+        "query_offset": np.array([440, -20]),
+        "segment_ids": (np.tile(ROW // 50, (2, 1)), np.tile(KEY[:, :530] // 200 - 1, (2, 1))),
+        "logits_soft_cap": 3.0,
+        "learned_sinks": True,
+        "dropout_rate": 0.5,
+    },
+}
+
+
+@crossed({"name": list(GENERAL), "size, dtype": [(40, "bfloat16"), (128, "float16")]})
+def test_ranges_masks_and_dropout(name, size, dtype, planned):
+    check_general(90, 530, heads=(3, 1), size=size, dtype=dtype, **GENERAL[name])
+    assert planned >= {"sm80/forward_wide", "sm80/backward_one_pass"}
+
+
+@pytest.mark.parametrize("size", [8, 72])
+def test_what_no_range_holds_may_be_nan(size, planned):
+    start = np.where(ROW < 50, 20, 400)
+    end = np.where(ROW % 7 == 3, 0, start + 100)
+    sees, is_seen = start < end, np.isin(np.arange(530), [*range(20, 120), *range(400, 500)])
+    attend = functools.partial(
+        jax_ops.dot_product_attention, key_ranges=(start, end), implementation="cuda"
+    )
+
+    def results(filler):
+        *arrays, cotangent = (
+            np.where(used[:, None, None], random(i, (len(used), 1, size)), filler).astype("float16")
+            for i, used in enumerate([sees, is_seen, is_seen, sees])
+        )
+        return kernel_results(with_gradients(attend), arrays, cotangent)
+
+    assert_same_bits(results(np.nan), results(1.0))
     assert planned >= {"sm80/forward_wide", "sm80/backward_one_pass"}
 
 

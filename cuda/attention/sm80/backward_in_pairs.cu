@@ -7,6 +7,7 @@
 
 #include "attention/kernels.h"
 #include "attention/slopes.cuh"
+#include "attention/sm80/wide_masks.cuh"
 #include "attention/sm80/wide_tiles.cuh"
 #include "common/launch.cuh"
 
@@ -104,7 +105,8 @@ class Block {
   // The second warps call this. Rows from `range.end` on become zeros, as does padding.
   __device__ void CopyStage(Range range, int stage) const {
     const int lane = ptx::Opaque(LaneIndex()), index = range.begin + lane;
-    const auto used = FindUsed<kStreamed, kRows>(p_, m_.tile.sequence, range.begin, range);
+    const auto used = FindUsed<kStreamed, kRows, false>(p_, m_.tile.sequence, range.begin, range,
+                                                        m_.unmasked[pair_]);
     const auto copy = [&](int array) {
       return TileCopy<kStreamed>{{p_, ArrayOf<kStreamed>(array), m_.first_streamed[array]},
                                  m_.streamed[stage][array]};
@@ -130,7 +132,8 @@ class Block {
     if (LaneIndex() == 0 && !pair_) m_.first_streamed[role_] = RowsOf<kStreamed>(role_).Row(0);
     ptx::CommitCopies(), ptx::WaitForCopies();
     __syncthreads();  // The own rows have landed.
-    if (LaneIndex() == 0 && role_) m_.unmasked[pair_] = FindUnmasked(p_, band_, place());
+    const Range unmasked = FindUnmasked<kOwn, false>(p_, band_, place());
+    if (LaneIndex() == 0 && role_) m_.unmasked[pair_] = unmasked;
     if constexpr (kOwnsRows) SumDelta();
     const ptx::SharedAddress rows =
         Mma::template LaneOfRows<typename Mma::Own>(m_.own[role_]) + pair_ * Mma::kGroupBytes;
@@ -204,8 +207,10 @@ class Block {
         p_, params_.logits, rows, s, [&] { return Handed(); },
         [&] {
           if (IsUnmasked(m_.unmasked[pair_], first, kRows)) return;
-          HideAtEdges(p_, m_.band, place(), m_.own_ids + 16 * pair_, s, first,
-                      m_.streamed_ids[stage]);
+          HideAtEdges<kOwn, false>(
+              p_, m_.band, place(), p_.query_ids,
+              [&](int index) { return m_.own_ids[index - m_.tile.first]; }, s, first,
+              m_.streamed_ids[stage]);
         },
         [&](int g, int j, int i) { return BackwardShift(Statistic(lse, g, j, i)); });
     StoreSlopes(params_.logits, Handed(), s);
@@ -245,7 +250,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 template <Side kOwn>
 cudaError_t LaunchPairs(const char* name, const AttentionArgs& args, const Queue& queue) {
-  return DispatchWideMma<256, 256>(args, [&]<typename Padded>() {
+  return DispatchWideMma<256, 256, /*kHasEveryForm=*/false>(args, [&]<typename Padded, bool>() {
     using Mma = typename Padded::Swizzled;
     static_assert(sizeof(Memory<Mma, kOwn>) <= kPortableSharedBytes);
     const Params<kOwn> params(args);

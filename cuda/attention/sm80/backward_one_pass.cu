@@ -14,7 +14,7 @@ namespace {
 
 using namespace one_pass;
 
-template <typename Mma>
+template <typename Mma, bool kGeneral>
 class Block {
  public:
   __device__ Block(const Params& params, Memory<Mma>& memory)
@@ -28,9 +28,9 @@ class Block {
   __device__ void Run() {
     const int steps = 2 * Uniform(job_.steps);
     CopyKeys();
-    if (LaneIndex() == 0)
-      m_.unmasked[warp_] =
-          FindUnmasked(p_, band_, m_.job.PlaceOf(Keys::First(warp_)), Keys::kCount);
+    const Range unmasked = FindUnmasked<Side::kKeys, kGeneral>(
+        p_, Window(), m_.job.PlaceOf(Keys::First(warp_)), Keys::kCount);
+    if (LaneIndex() == 0) m_.unmasked[warp_] = unmasked;
     if (warp_ == kWarps - 1) FindVisit(0), FindVisit(1);
     ptx::CommitCopies(), ptx::WaitForCopies();
     __syncthreads();  // The keys and the values have landed, and the first visits are known.
@@ -56,7 +56,7 @@ class Block {
 
  private:
   static constexpr bool kHasPairs = Memory<Mma>::kHasPairs;
-  using Keys = std::conditional_t<kHasPairs, PairKeys<Mma>, WarpKeys<Mma>>;
+  using Keys = std::conditional_t<kHasPairs, PairKeys<Mma, kGeneral>, WarpKeys<Mma, kGeneral>>;
   using Stage = typename Memory<Mma>::Stage;
   using ScoreRows = typename Memory<Mma>::ScoreRows;
   static constexpr int kRows = Memory<Mma>::kRows;
@@ -64,6 +64,8 @@ class Block {
   static constexpr int kFinder = kHasPairs ? 0 : 4;
   static constexpr int kCopiers = kHasPairs ? kThreads / 2 : kThreads;
 
+  __device__ auto Window() const { return m_.job.template Window<kGeneral>(); }
+  __device__ bool HasDropout() const { return kGeneral && p_.dropout_rate; }
   __device__ bool Copies() const { return !kHasPairs || warp_ >= kWarps / 2; }
 
   __device__ Visit VisitOf(unsigned step) const { return m_.visits[step / 2 % 4]; }
@@ -88,24 +90,29 @@ class Block {
   __device__ int FirstKey() const { return m_.job.FirstKey(); }
 
   __device__ void CopyKeys() const {
-    if (threadIdx.x < kSummedBlockKeys)
-      CopyId<Side::kKeys>(p_, job_.sequence, FirstKey() + threadIdx.x, m_.key_ids + threadIdx.x);
+    if (const int key = threadIdx.x; key < kSummedBlockKeys) {
+      CopyId<Side::kKeys>(p_, job_.sequence, FirstKey() + key, m_.key_ids + key);
+      if (HasDropout())
+        CopySeed<Side::kKeys>(p_, job_.sequence, job_.head, FirstKey() + key, m_.key_seeds + key);
+    }
+    const auto is_unused = [&](int key) {
+      if (kGeneral) return Ranges<Side::kKeys>(job_.sequence).IsUnused(p_, key);
+      return band_.IsUnused(p_, job_.sequence, key);
+    };
     const auto copy = [&](const HeadArray& array, char* tile) {
       return TileCopy<Side::kKeys>{{p_, array, job_.sequence, job_.head}, tile};
     };
     CopyTiles<typename Mma::Streamed, kSummedBlockKeys, kThreads, Side::kKeys>(
-        FirstKey(), {copy(p_.key, m_.key), copy(p_.value, m_.value())}, [&](int key) {
-          return (FirstKey() + key < p_.keys) &
-                 !band_.IsUnused(p_, job_.sequence, FirstKey() + key);
-        });
+        FirstKey(), {copy(p_.key, m_.key), copy(p_.value, m_.value())},
+        [&](int key) { return (FirstKey() + key < p_.keys) & !is_unused(FirstKey() + key); });
   }
 
-  // Half a tile. The rows that the window leaves out include all unused ones but padding.
+  // Half a tile.
   __device__ void CopyStage(unsigned step) const {
     const int half = step % 2, first = FirstRow(step);
     const int end = min(first + params_.plan.tiles.rows - half * kRows, m_.job.met.end);
-    const auto used =
-        FindUsed<Side::kQueries, kRows>(p_, job_.sequence, first, {m_.job.met.begin, end});
+    const auto used = FindUsed<Side::kQueries, kRows, kGeneral>(
+        p_, job_.sequence, first, {m_.job.met.begin, end}, m_.unmasked[warp_]);
     Stage& stage = m_.stages[half];
     CopyTiles<typename Mma::Streamed, kRows, kCopiers, Side::kQueries>(
         first,
@@ -121,9 +128,12 @@ class Block {
     if (const int row = (warp_ - 4) * kWarpSize + lane; p_.query_ids && 0 <= row && row < kRows) {
       CopyId<Side::kQueries>(p_, job_.sequence, min(first + row, end - 1), stage.ids + row);
     }
+    if (const int row = (warp_ - 5) * kWarpSize + lane; HasDropout() && 0 <= row && row < kRows)
+      CopySeed<Side::kQueries>(p_, job_.sequence, job_.head, first + row, stage.seeds + row);
   }
 
-  // For dQ, a warp takes 32 of the step's rows, and 16 columns.
+  // For dQ, a warp takes 32 of the step's rows, and 16 columns. At width 96 the last two rest.
+  __device__ bool Rests() const { return kWarps % Mma::kSteps && warp_ >= Mma::kSteps; }
   __device__ static int RowOf(unsigned warp) { return warp / Mma::kSteps * 32; }
   __device__ static int ColumnOf(unsigned warp) { return warp % Mma::kSteps * 16; }
   __device__ float* FirstPiece(unsigned step, unsigned warp) const {
@@ -132,11 +142,13 @@ class Block {
 
   // The sums of larger heads have often left L2. A lane asks for 128 bytes of them.
   __device__ void PrefetchSums(unsigned step) const {
+    if (Rests()) return;
     const unsigned lane = ptx::Opaque(LaneIndex());
     ptx::PrefetchToL2(FirstPiece(step, warp_) + TileSums::PieceOffset(0, lane & 8) + lane % 8 * 32);
   }
 
   __device__ void AddQueryGrad(unsigned step) const {
+    if (Rests()) return;
     const int half = step % 2, lane = kHasPairs ? ptx::Opaque(LaneIndex()) : LaneIndex();
     const unsigned warp = kHasPairs ? ptx::Opaque(warp_) : warp_;
     const int row = RowOf(warp), column = ColumnOf(warp);
@@ -171,7 +183,7 @@ class Block {
   const int warp_;
 };
 
-template <typename Mma>
+template <typename Mma, bool kGeneral>
 __global__ void __launch_bounds__(kThreads, 1)
     OnePassKernel(const __grid_constant__ Params params) {
   auto& memory = *reinterpret_cast<Memory<Mma>*>(DynamicSharedMemory());
@@ -181,21 +193,22 @@ __global__ void __launch_bounds__(kThreads, 1)
   const Job job(params, Uniform(memory.ticket));
   if (threadIdx.x == 0) memory.job = job;
   __syncthreads();  // The job is written.
-  Block<Mma>(params, memory).Run();
+  Block<Mma, kGeneral>(params, memory).Run();
 }
 
 }  // namespace
 
 cudaError_t LaunchOnePassBackward(const AttentionArgs& args, const Queue& queue) {
-  return DispatchWideMma<64, 128>(args, [&]<typename Padded>() {
-    using Mma = std::conditional_t<(Padded::kWidth > 64), typename Padded::Swizzled, Padded>;
-    static_assert(sizeof(Memory<Mma>) <= kPortableSharedBytes);
-    // Its steps are slow, so waiting for turns costs it more than missing L2.
-    const KeyBlockPlan plan(args, queue.device.multiprocessors, /*least_section_heads=*/32);
-    const Params params{Problem(args), Logits(args), plan};
-    const Grid grid{params.plan.CountBlocks(args), kThreads, sizeof(Memory<Mma>)};
-    return Launch("sm80/backward_one_pass", OnePassKernel<Mma>, grid, queue, params);
-  });
+  return DispatchWideMma<64, 128, /*kHasEveryForm=*/true>(
+      args, [&]<typename Padded, bool kGeneral>() {
+        using Mma = std::conditional_t<(Padded::kWidth > 64), typename Padded::Swizzled, Padded>;
+        static_assert(sizeof(Memory<Mma>) <= kPortableSharedBytes);
+        // Its steps are slow, so waiting for turns costs it more than missing L2.
+        const KeyBlockPlan plan(args, queue.device.multiprocessors, /*least_section_heads=*/32);
+        const Params params{Problem(args), Logits(args), plan};
+        const Grid grid{params.plan.CountBlocks(args), kThreads, sizeof(Memory<Mma>)};
+        return Launch("sm80/backward_one_pass", OnePassKernel<Mma, kGeneral>, grid, queue, params);
+      });
 }
 
 }  // namespace jax_ops::attention

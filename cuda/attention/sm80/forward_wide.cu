@@ -2,10 +2,12 @@
 //
 // A warp owns 32 rows where the registers allow, so that each read of shared memory feeds twice the
 // products. There is room for one tile of keys and one of values: each is loaded while the other is
-// multiplied. They are contiguous, or with kPaged in a pool.
+// multiplied. They are contiguous, or with kPaged in a pool. kGeneral takes ranges, a mask and
+// dropout.
 
 #include "attention/kernels.h"
 #include "attention/pool.cuh"
+#include "attention/sm80/wide_masks.cuh"
 #include "attention/sm80/wide_tiles.cuh"
 #include "common/launch.cuh"
 
@@ -14,9 +16,9 @@ namespace {
 
 // A multiprocessor has eight warps, in one block or two.
 template <typename Mma, int kWarps>
-inline constexpr int kRowsOfBlock = 16 * (Mma::kWidth <= 128 ? 2 : 1) * kWarps;
+inline constexpr int kRowsOfBlock = WideForwardRows(Mma::kWidth) * kWarps / 8;
 
-template <typename Mma, int kWarps, bool kPaged>
+template <typename Mma, int kWarps, bool kPaged, bool kGeneral>
 struct Memory {
   using Rows = typename Mma::Streamed;
   static constexpr int kThreads = kWarps * kWarpSize;
@@ -24,22 +26,27 @@ struct Memory {
   // The widest queries would leave one block little room for keys, so it holds their first half in
   // registers.
   static constexpr int kHeldSteps = Mma::kWidth > 128 && kWarps == 8 ? Mma::kSteps / 2 : 0;
-  static constexpr int kGroups = Mma::kWidth <= 64 && !kPaged       ? 8
+  static constexpr int kGroups = Mma::kWidth <= 64                  ? (kPaged || kGeneral ? 4 : 8)
                                  : Mma::kWidth > 128 && kWarps == 4 ? 3
                                                                     : 4;
   static constexpr int kKeys = 16 * kGroups;
   using QueryRows = SwizzledRows<Mma::kDataBytes - 32 * kHeldSteps>;
 
   char query[kRows * QueryRows::kPitch], key[kKeys * Rows::kPitch], value[kKeys * Rows::kPitch];
-  int32_t query_ids[kRows];
-  // A pool has no ids. Two blocks with the longest tiles have no room for both.
-  union {
-    int32_t key_ids[kKeys];
-    struct {
-      int32_t places[2][kPaged ? kKeys : 1];  // By the tile's parity. Negative for none.
-      float scales[2];                        // Of the keys, and the values.
-    } pool;
-  };
+  // These are here to spare registers.
+  char* heads[2];  // Row 0 of the keys, and of the values.
+  Place tile;
+  WindowOf<Side::kQueries, kGeneral> window;
+  alignas(8) Range unmasked[kRows / 16];
+  int32_t key_ids[kKeys];
+  struct {
+    uint32_t key_seeds[kGeneral ? kKeys : 1], row_seeds[kGeneral ? kRows : 1], drop_limit;
+    int32_t range_ends[kGeneral ? kKeys : 1];
+  } general;
+  struct {
+    int32_t places[2][kPaged ? kKeys : 1];  // By the tile's parity. Negative for none.
+    float scales[2];                        // Of the keys, and the values.
+  } pool;
 };
 
 template <typename Mma, int kWarps>
@@ -82,6 +89,28 @@ __device__ void CopyQueries(const Problem& p, const Place& tile, M& m) {
   static_assert(M::kHeldSteps == 0 || sizeof(M::query) <= sizeof(M::value));
   if (M::kHeldSteps > 0) copy(m.value, 0);
   copy(m.query, 32 * M::kHeldSteps);
+}
+
+// Starts to copy what is known of this thread's key in the tile from `first` on.
+template <bool kGeneral, typename M>
+__device__ void CopyKeyScalars(const Problem& p, int first, M& m) {
+  const int key = ptx::Opaque(threadIdx.x), index = first + key;
+  const int& sequence = m.tile.sequence;
+  CopyId<Side::kKeys>(p, sequence, index, m.key_ids + key);
+  if (!kGeneral) return;
+  if (p.dropout_rate)
+    CopySeed<Side::kKeys>(p, sequence, m.tile.head, index, m.general.key_seeds + key);
+  if (p.query_ranges) {
+    ptx::CopyAsync<4>(ptx::ToShared(m.general.range_ends + key),
+                      &p.query_ranges[int64_t{sequence} * p.keys + index].end, index < p.keys);
+  }
+}
+
+// Whether a key of the tile is neither padding nor without a range.
+template <bool kGeneral, typename M>
+__device__ bool IsUsed(const Problem& p, const M& m, int key) {
+  return (!p.key_ids || m.key_ids[key] >= 0) &
+         (!kGeneral || !p.query_ranges || m.general.range_ends[key] > 0);
 }
 
 // s[i] = (group i of the rows that start in `held` and go on at `query`) * transpose(key).
@@ -130,25 +159,29 @@ __device__ void AddValues(RowGroup<Mma> (&rows)[kOwnGroups],
   }
 }
 
-template <typename Mma, int kWarps, bool kPaged>
+template <typename Mma, int kWarps, bool kPaged, bool kGeneral>
 __global__ void __launch_bounds__(kWarps* kWarpSize, 8 / kWarps)
     WideForwardKernel(const __grid_constant__ Params<Mma, kWarps> params) {
-  using M = Memory<Mma, kWarps, kPaged>;
+  using M = Memory<Mma, kWarps, kPaged, kGeneral>;
   M& m = *reinterpret_cast<M*>(DynamicSharedMemory());
   const Problem& p = params.problem;
   const Place tile = params.PlaceOfBlock();
-  const Band<Side::kQueries> band(p, tile.sequence);
-  if (threadIdx.x < M::kRows)
-    CopyId<Side::kQueries>(p, tile.sequence, tile.first + threadIdx.x, m.query_ids + threadIdx.x);
+  const WindowOf<Side::kQueries, kGeneral> window(p, tile.sequence);
+  const bool has_dropout = kGeneral && p.dropout_rate;
+  if (const int row = threadIdx.x; has_dropout && row < M::kRows) {
+    CopySeed<Side::kQueries>(p, tile.sequence, tile.head, tile.first + row,
+                             m.general.row_seeds + row);
+    if (row == 0) m.general.drop_limit = DropLimit(p, tile.sequence);
+  }
   using Rows = typename M::Rows;
   using QueryRows = typename M::QueryRows;
   CopyQueries(p, tile, m);
-  const Range keys = params.FindStream(band, tile);
+  const Range keys = params.FindStream(window, tile);
   const auto places_of = [&](unsigned first) { return m.pool.places[first / M::kKeys % 2]; };
-  const auto locate = [&](int first) {
+  const auto locate = [&](const int& sequence, int first) {
     if (const int key = ptx::Opaque(threadIdx.x); key < M::kKeys)
       places_of(first)[key] =
-          first + key < keys.end ? params.pool.Locate(tile.sequence, first + key, -1) : -1;
+          first + key < keys.end ? params.pool.Locate(sequence, first + key, -1) : -1;
   };
   // Unused keys reach only scores, and the mask replaces those.
   const auto copy = [&](bool is_value, int first) {
@@ -156,37 +189,50 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 8 / kWarps)
     char* const to = is_value ? m.value : m.key;
     if constexpr (kPaged) {
       const int32_t* const places = places_of(first);
-      const int owner = params.pool.by_repeat[is_value].Divide(ptx::Opaque(tile.sequence));
       const auto gather = [&]<int kBytes>() {
         GatherTiles<Rows, M::kKeys, M::kThreads, kBytes, Side::kKeys>(
-            [&](int a, int b) { return places[a + b]; }, {{{p, array, owner, tile.head}, to}},
+            [&](int a, int b) { return places[a + b]; }, {{{p, array, m.heads[is_value]}, to}},
             [&](int key) { return places[key] >= 0; });
       };
       params.pool.table.is_float8 ? gather.template operator()<8>()
                                   : gather.template operator()<16>();
     } else {
       CopyTiles<Rows, M::kKeys, M::kThreads, Side::kKeys>(
-          first, {{{p, array, tile.sequence, tile.head}, to}}, [&](int key) {
-            return (key < keys.end - first) & (!is_value || !p.key_ids || m.key_ids[key] >= 0);
+          first, {{{p, array, m.heads[is_value]}, to}}, [&](int key) {
+            return (key < keys.end - first) & (!is_value || IsUsed<kGeneral>(p, m, key));
           });
-      if (!is_value && threadIdx.x < M::kKeys)
-        CopyId<Side::kKeys>(p, tile.sequence, first + threadIdx.x, m.key_ids + threadIdx.x);
+      if (!is_value && threadIdx.x < M::kKeys) CopyKeyScalars<kGeneral>(p, first, m);
     }
   };
   const auto finish_copy = [&](char* to) {
     ptx::CommitCopies(), ptx::WaitForCopies();
-    if (kPaged && params.pool.table.is_float8)
-      WidenTile<typename Mma::T, Rows, M::kKeys, M::kThreads>(to);
+    if constexpr (kPaged) {
+      if (params.pool.table.is_float8) WidenTile<typename Mma::T, Rows, M::kKeys, M::kThreads>(to);
+    }
   };
-  if constexpr (kPaged) {
-    if (threadIdx.x < 2)
-      m.pool.scales[threadIdx.x] = params.pool.ScaleOf(threadIdx.x, p, tile.sequence, tile.head);
-    locate(keys.begin);
-    __syncthreads();  // The scales and the first places are written.
+  if (const int array = threadIdx.x; array < 2) {
+    const int owner = kPaged ? params.pool.by_repeat[array].Divide(tile.sequence) : tile.sequence;
+    m.heads[array] = HeadRows<Side::kKeys>(p, array ? p.value : p.key, owner, tile.head).Row(0);
+    if (kPaged) m.pool.scales[array] = params.pool.ScaleOf(array, p, tile.sequence, tile.head);
   }
+  if (kPaged) locate(tile.sequence, keys.begin);
+  if (threadIdx.x == 0) m.tile = tile, m.window = window;
+  __syncthreads();  // These are written.
   copy(/*is_value=*/false, keys.begin);
 
   const int local = Uniform(WarpIndex()) * 16 * M::kOwnGroups;
+  const auto place_of = [&](int i) {
+    return Place{m.tile.sequence, m.tile.head, 0, m.tile.first + local + 16 * i};
+  };
+#pragma unroll
+  for (int i = 0; i < M::kOwnGroups; ++i) {
+    const Range unmasked = FindUnmasked<Side::kQueries, kGeneral>(p, window, place_of(i));
+    if (LaneIndex() == 0) m.unmasked[local / 16 + i] = unmasked;
+  }
+  // Two blocks with the longest tiles have no room for these.
+  const auto id_of = [&](int row) {
+    return p.Ids<Side::kQueries>(m.tile.sequence)[p.by_group.Divide(row)];
+  };
   uint32_t held[std::max(M::kHeldSteps, 1)][4];
   if constexpr (M::kHeldSteps > 0) {
     ptx::CommitCopies(), ptx::WaitForCopies();
@@ -197,27 +243,31 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 8 / kWarps)
     for (int step = 0; step < M::kHeldSteps; ++step)
       ptx::LoadMatrices(held[step], QueryRows::Along(own, 32 * step));
   }
-  const auto place_of = [&](int i) {
-    return Place{tile.sequence, tile.head, 0, ptx::Opaque(tile.first + local) + 16 * i};
-  };
   RowGroup<Mma> rows[M::kOwnGroups];
   for (int first = keys.begin; first < keys.end; first += M::kKeys) {
     finish_copy(m.key);
     __syncthreads();  // The keys have landed, and the last values have been read.
     copy(/*is_value=*/true, first);
-    if (kPaged) locate(first + M::kKeys);
+    if (kPaged) locate(m.tile.sequence, first + M::kKeys);
     Scores s[M::kOwnGroups][M::kGroups];
     uint32_t weights[M::kOwnGroups][M::kGroups][4];
     MultiplyScores<Mma, M>(s, held, m.query + local * QueryRows::kPitch, m.key);
 #pragma unroll
     for (int i = 0; i < M::kOwnGroups; ++i) {
       if (kPaged) params.pool.ScaleScores(s[i], m.pool.scales[0]);
-      params.logits.template Transform<false>(s[i], tile.sequence);
-      if (!IsUnmasked(FindUnmasked(p, band, place_of(i)), first, M::kKeys))
-        HideAtEdges(p, band, place_of(i), m.query_ids + local + 16 * i, s[i], first, m.key_ids);
+      params.logits.template Transform<false>(s[i], m.tile.sequence);
+      if (!IsUnmasked(m.unmasked[local / 16 + i], first, M::kKeys))
+        HideAtEdges<Side::kQueries, kGeneral>(p, m.window, place_of(i), !kPaged && p.query_ids,
+                                              id_of, s[i], first, m.key_ids);
       float shrink[2];
       if (rows[i].softmax.template Update<false>(s[i], params.logits, shrink))
         rows[i].out.Scale(shrink);
+      if (has_dropout) {
+        ForEachDropped<M::kGroups>(
+            m.general.row_seeds + local + 16 * i + ptx::Opaque(LaneIndex()) / 4,
+            m.general.key_seeds, m.general.drop_limit,
+            [&](int g, int j, int e) { s[i][g][j][e] = 0; });
+      }
 #pragma unroll
       for (int g = 0; g < M::kGroups; ++g) PackSums<typename Mma::T>(s[i][g], weights[i][g]);
     }
@@ -227,30 +277,32 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 8 / kWarps)
     AddValues(rows, weights, m.value);
   }
   ptx::CommitCopies(), ptx::WaitForCopies();  // With no keys, the first are still in flight.
+  const float scale = kPaged ? m.pool.scales[1] : kGeneral ? DropoutScale(p, m.tile.sequence) : 1;
 #pragma unroll
-  for (int i = 0; i < M::kOwnGroups; ++i)
-    rows[i].Store(params, place_of(i), kPaged ? m.pool.scales[1] : 1);
+  for (int i = 0; i < M::kOwnGroups; ++i) rows[i].Store(params, place_of(i), scale);
 }
 
 template <bool kPaged>
 cudaError_t LaunchTiles(const AttentionArgs& args, const Pool& pool, const Queue& queue) {
-  return DispatchWideMma<64, kMaxUsualHeadSize>(args, [&]<typename Padded>() {
-    using Mma = typename Padded::Swizzled;
-    const auto launch = [&]<int kWarps>() {
-      using M = Memory<Mma, kWarps, kPaged>;
-      static_assert(sizeof(M) <= kPortableSharedBytes);
-      const Params<Mma, kWarps> params{TileParams<Side::kQueries, M::kRows>(args), pool};
-      const Grid grid{params.CountBlocks(), kWarps * kWarpSize, sizeof(M)};
-      return Launch("sm80/forward_wide", WideForwardKernel<Mma, kWarps, kPaged>, grid, queue,
-                    params);
-    };
-    // Two blocks hide each other's softmax, where they fit beside the 1 KB that CUDA reserves.
-    constexpr size_t kTwoBlocks = 2 * sizeof(Memory<Mma, 4, kPaged>) + 1024;
-    if constexpr (kTwoBlocks > kPortableSharedBytes) {
-      if (kTwoBlocks > queue.device.shared_bytes_per_block) return launch.template operator()<8>();
-    }
-    return launch.template operator()<4>();
-  });
+  return DispatchWideMma<64, kMaxUsualHeadSize, /*kHasEveryForm=*/!kPaged>(
+      args, [&]<typename Padded, bool kGeneral>() {
+        using Mma = typename Padded::Swizzled;
+        const auto launch = [&]<int kWarps>() {
+          using M = Memory<Mma, kWarps, kPaged, kGeneral>;
+          static_assert(sizeof(M) <= kPortableSharedBytes);
+          const Params<Mma, kWarps> params{TileParams<Side::kQueries, M::kRows>(args), pool};
+          const Grid grid{params.CountBlocks(), kWarps * kWarpSize, sizeof(M)};
+          return Launch("sm80/forward_wide", WideForwardKernel<Mma, kWarps, kPaged, kGeneral>, grid,
+                        queue, params);
+        };
+        // Two blocks hide each other's softmax, where they fit beside the 1 KB that CUDA reserves.
+        constexpr size_t kTwoBlocks = 2 * sizeof(Memory<Mma, 4, kPaged, kGeneral>) + 1024;
+        if constexpr (kTwoBlocks > kPortableSharedBytes) {
+          if (kTwoBlocks > queue.device.shared_bytes_per_block)
+            return launch.template operator()<8>();
+        }
+        return launch.template operator()<4>();
+      });
 }
 
 }  // namespace

@@ -98,7 +98,7 @@ struct Chunk {
 // The part of a tile's window that is multiplied between two barriers. Positions are in groups.
 template <Side kOwn, bool kGeneral>
 struct Step {
-  using Window = std::conditional_t<kGeneral, Ranges<kOwn>, Band<kOwn>>;
+  using Window = WindowOf<kOwn, kGeneral>;
 
   int sequence, first;  // The tile.
   Window band;

@@ -19,18 +19,35 @@ __device__ void StageScoreGrads(char* staged, int key, int g, const uint32_t (&f
   }
 }
 
+// Each of these takes the block's 16 keys from `key` on.
+template <bool kGeneral, typename Mma, int kGroups>
+__device__ void Hide(const Problem& p, const Memory<Mma>& m, int key, Scores (&s)[kGroups],
+                     int first_row, const int32_t* row_ids) {
+  HideAtEdges<Side::kKeys, kGeneral>(
+      p, m.job.template Window<kGeneral>(), m.job.PlaceOf(key), p.query_ids,
+      [&](int index) { return m.key_ids[index - m.job.FirstKey()]; }, s, first_row, row_ids);
+}
+
+template <int kGroups, typename Mma>
+__device__ void ForEachDropped(const Memory<Mma>& m, int key, const uint32_t* row_seeds,
+                               auto drop) {
+  attention::ForEachDropped<kGroups>(m.key_seeds + key + ptx::Opaque(LaneIndex()) / 4, row_seeds,
+                                     m.job.drop_limit, drop);
+}
+
 template <typename Mma>
-__device__ void StoreGradient(const Problem& p, bool is_of_keys, const Place& place,
+__device__ void StoreGradient(const Problem& p, const Memory<Mma>& m, int key, bool is_of_keys,
                               const auto& sums) {
+  const Place place = m.job.PlaceOf(key);
   const HeadArray& array = is_of_keys ? p.key_grad : p.value_grad;
-  const float scale = is_of_keys ? p.Scale(place.sequence) : 1;
+  const float scale = is_of_keys ? p.Scale(place.sequence) : m.job.kept_scale;
   if (!array.data) return;
   HeadRows<Side::kKeys>(p, array, place.sequence, place.head)
       .Store<typename Mma::T>(sums, place.first, {scale, scale});
 }
 
 // Up to head size 64, a warp has 16 keys, their values, and both gradients.
-template <typename Mma>
+template <typename Mma, bool kGeneral>
 class WarpKeys {
  public:
   static constexpr int kCount = 16;
@@ -55,15 +72,24 @@ class WarpKeys {
     Mma::template RowProducts<Side::kKeys>(grad, value_, stage.out_grad, groups);
     const ScoredRows rows{m_.job.keys.sequence, m_.job.keys.head, first_row,
                           AnyIsLarge<kRows>(stage.shift)};
+    using Steps = Pairs<Side::kKeys, kGroups>;
+    const bool has_dropout = kGeneral && p.dropout_rate;
+    typename Steps::Bits dropped = 0;
+    if (has_dropout) {
+      ForEachSum<kGroups>([&](int g, int j, int i) { grad[g][j][i] *= m_.job.kept_scale; });
+      ForEachDropped<kGroups>(m_, First(warp_), stage.seeds, [&](int g, int j, int i) {
+        grad[g][j][i] = 0, dropped |= Steps::BitOf(g, j, i);
+      });
+    }
     SoftmaxBackward<false, Side::kKeys>(
         p, params_.logits, rows, s, grad,
         [&] {
-          if (IsUnmasked(m_.unmasked[warp_], first_row, kRows)) return;
-          HideAtEdges(p, m_.job.band, m_.job.PlaceOf(First(warp_)), m_.key_ids + First(warp_), s,
-                      first_row, stage.ids);
+          if (!IsUnmasked(m_.unmasked[warp_], first_row, kRows))
+            Hide<kGeneral>(p, m_, First(warp_), s, first_row, stage.ids);
         },
         [&](int g, int j, int i) { return ColumnScalar(stage.shift + 16 * g, j, i); },
         [&](int g, int j, int i) { return ColumnScalar(stage.delta + 16 * g, j, i); });
+    if (has_dropout) Steps::Fill(s, dropped, 0);
 #pragma unroll
     for (int g = 0; g < kGroups; ++g) {
       uint32_t fragments[4];
@@ -75,9 +101,8 @@ class WarpKeys {
   }
 
   __device__ void Store() const {
-    const Place place = m_.job.PlaceOf(First(warp_));
-    StoreGradient<Mma>(params_.problem, true, place, key_grad_);
-    StoreGradient<Mma>(params_.problem, false, place, value_grad_);
+    StoreGradient(params_.problem, m_, First(warp_), true, key_grad_);
+    StoreGradient(params_.problem, m_, First(warp_), false, value_grad_);
   }
 
  private:
@@ -91,7 +116,7 @@ class WarpKeys {
 // At head size 128 that would be bound by reads of shared memory. So two warps share 32 keys, and
 // each read feeds twice the products. The first keeps the keys, makes dV, and hands the second the
 // slopes. The second keeps the values, and makes dK.
-template <typename Mma>
+template <typename Mma, bool kGeneral>
 class PairKeys {
  public:
   static constexpr int kCount = 32, kPairs = kWarps / 2;
@@ -149,8 +174,7 @@ class PairKeys {
   __device__ void Store() const {
 #pragma unroll
     for (int k = 0; k < 2; ++k)
-      StoreGradient<Mma>(params_.problem, IsSecond(), m_.job.PlaceOf(First(warp_) + 16 * k),
-                         sums_[k]);
+      StoreGradient(params_.problem, m_, First(warp_) + 16 * k, IsSecond(), sums_[k]);
   }
 
  private:
@@ -161,6 +185,15 @@ class PairKeys {
   __device__ int SlotOf(int g) const { return warp_ % kPairs * 2 + g; }
   __device__ ptx::SharedAddress SlopesOf(int g) const {
     return ptx::ToShared(&m_.slopes[SlotOf(g)][0][ptx::Opaque(LaneIndex())]);
+  }
+
+  __device__ bool HasDropout() const { return kGeneral && params_.problem.dropout_rate; }
+  __device__ void Drop(Scores (&s)[2], int half, int g) const {
+#pragma unroll
+    for (int k = 0; k < 2; ++k) {
+      ForEachDropped<1>(m_, First(warp_) + 16 * k, m_.stages[half].seeds + 16 * g,
+                        [&](int, int j, int i) { s[k][j][i] = 0; });
+    }
   }
 
   __device__ void ToProbabilities(Scores (&s)[2], int half, int g, int first_row, bool any_large,
@@ -174,9 +207,8 @@ class PairKeys {
       if (IsUnmasked(unmasked, first_row, 16)) return;
 #pragma unroll
       for (int k = 0; k < 2; ++k) {
-        const int key = First(warp_) + 16 * k;
-        HideAtEdges(p, m_.job.band, m_.job.PlaceOf(key), m_.key_ids + key,
-                    reinterpret_cast<Scores(&)[1]>(s[k]), first_row, stage.ids + 16 * g);
+        Hide<kGeneral>(p, m_, First(warp_) + 16 * k, reinterpret_cast<Scores(&)[1]>(s[k]),
+                       first_row, stage.ids + 16 * g);
       }
     };
     StartSlopes<Side::kKeys>(
@@ -184,12 +216,17 @@ class PairKeys {
         [&](int, int j, int i) { return ColumnScalar(stage.shift + 16 * g, j, i); });
     StoreSlopes(params_.logits, SlopesOf(g), s);
     ptx::ArriveAt(1 + SlotOf(g), 2 * kWarpSize);
+    if (HasDropout()) Drop(s, half, g);
 #pragma unroll
     for (int k = 0; k < 2; ++k) PackSums<typename Mma::T>(s[k], weights[k]);
   }
 
   __device__ void ToScoreGrads(Scores (&grad)[2], int half, int g,
                                uint32_t (&weights)[2][4]) const {
+    if (HasDropout()) {
+      ForEachSum<2>([&](int k, int j, int i) { grad[k][j][i] *= m_.job.kept_scale; });
+      Drop(grad, half, g);
+    }
     ForEachSum<2>([&](int k, int j, int i) {
       grad[k][j][i] -= ColumnScalar(m_.stages[half].delta + 16 * g, j, i);
     });

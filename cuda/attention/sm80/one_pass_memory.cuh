@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/one_pass_scheduler.cuh"
+#include "attention/sm80/wide_masks.cuh"
 #include "attention/sm80/wide_tiles.cuh"
 
 namespace jax_ops::attention::one_pass {
@@ -21,6 +22,8 @@ struct Job {
   alignas(16) Range met;
   TileSums* sums;
   char *query, *out_grad;
+  uint32_t drop_limit;
+  float kept_scale;  // DropoutScale.
 
   __device__ Job(const Params& params, int ticket)
       : keys(params.problem, params.plan, ticket, params.problem.visits),
@@ -30,6 +33,17 @@ struct Job {
     sums = params.plan.tiles.Of(p, keys.sequence, keys.head);
     query = HeadRows<Side::kQueries>(p, p.query, keys.sequence, keys.head).Row(0);
     out_grad = HeadRows<Side::kQueries>(p, p.out_grad, keys.sequence, keys.head).Row(0);
+    drop_limit = p.dropout_rate ? DropLimit(p, keys.sequence) : 0;
+    kept_scale = DropoutScale(p, keys.sequence);
+  }
+
+  template <bool kGeneral>
+  __device__ decltype(auto) Window() const {
+    if constexpr (kGeneral) {
+      return Ranges<Side::kKeys>(keys.sequence);
+    } else {
+      return (band);
+    }
   }
 
   __device__ int FirstKey() const { return keys.index * kSummedBlockKeys; }
@@ -40,8 +54,8 @@ struct Job {
 
 template <typename Mma>
 struct Memory {
-  static constexpr int kRows = TileSums::kSquare / Mma::kWidth;  // To a step.
-  static constexpr bool kHasPairs = Mma::kWidth > 64;            // See one_pass_keys.cuh.
+  static constexpr bool kHasPairs = Mma::kWidth > 64;  // See one_pass_keys.cuh.
+  static constexpr int kRows = kHasPairs ? 32 : 64;    // To a step, which is half a tile.
   using Rows = typename Mma::Streamed;
   // One for each key.
   using ScoreRows = std::conditional_t<kHasPairs, SwizzledRows<2 * kRows>, PaddedRows<2 * kRows>>;
@@ -50,6 +64,7 @@ struct Memory {
     char query[kRows * Rows::kPitch], out_grad[kRows * Rows::kPitch];
     float shift[kRows], delta[kRows];
     int32_t ids[kRows];
+    uint32_t seeds[kRows];
   };
 
   char key[kSummedBlockKeys * Rows::kPitch];
@@ -57,6 +72,7 @@ struct Memory {
   char score_grads[2][kSummedBlockKeys * ScoreRows::kPitch];
   Vector<float> slopes[kHasPairs ? kWarps : 1][4][kWarpSize];  // By pair, then group of rows.
   int32_t key_ids[kSummedBlockKeys];
+  uint32_t key_seeds[kSummedBlockKeys];
   int ticket;
   Job job;
   Range unmasked[kWarps];

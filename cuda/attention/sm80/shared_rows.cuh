@@ -22,8 +22,7 @@ struct PaddedRows {
 // Each row permutes its pieces of 16 bytes. Row 0 must start on a multiple of 128 bytes.
 template <int kDataBytes>
 struct SwizzledRows {
-  static constexpr int kPitch = kDataBytes;
-  static_assert(kPitch == 64 || kPitch % 128 == 0);
+  static constexpr int kPitch = kDataBytes == 64 ? 64 : CeilDiv(kDataBytes, 128) * 128;
 
   __device__ static int Offset(int row, int byte) {
     return row * kPitch + (byte ^ 16 * (kPitch == 64 ? row >> 1 & 3 : row & 7));

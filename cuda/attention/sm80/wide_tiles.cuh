@@ -1,5 +1,5 @@
 // What the portable kernels for wide windows share: the order of their tiles, which a whole block
-// copies, and their masks.
+// copies.
 #pragma once
 
 #include "attention/float8.cuh"
@@ -34,8 +34,8 @@ struct TileParams {
   }
 
   // The tile's window, less other documents at its ends. A whole warp calls this.
-  __device__ Range FindStream(const Band<kOwn>& band, const Place& tile) const {
-    Range met = band.Union(problem, tile.first, kRows);
+  __device__ Range FindStream(const auto& window, const Place& tile) const {
+    Range met = window.Union(problem, tile.first, kRows);
     if (problem.id_bounds)
       met = TrimToDocuments<kOwn>(problem, tile.sequence, {tile.first, tile.first + kRows}, met);
     return {Uniform(met.begin), Uniform(met.end)};
@@ -110,58 +110,20 @@ __device__ void CopyTiles(int first, const TileCopy<kSide> (&copies)[kArrays], a
                                        is_used);
 }
 
-// A bit for each of kRows rows from index `first` on: whether it lies in `range`, and is not
-// padding. The whole warp calls this.
-template <Side kSide, int kRows>
-__device__ auto FindUsed(const Problem& p, const int& sequence, int first, Range range) {
-  std::conditional_t<kRows == kWarpSize, uint32_t, uint64_t> used = 0;
-#pragma unroll
-  for (int done = 0; done < kRows; done += kWarpSize) {
-    const int index = first + done + ptx::Opaque(LaneIndex());
-    bool is_used = (range.begin <= index) & (index < range.end);
-    if (p.query_ids) {
-      const int token = p.Locate<kSide>(min(index, p.Count<kSide>() - 1)).quotient;
-      is_used &= ptx::Opaque(p.Ids<kSide>(sequence))[token] >= 0;
-    }
-    used |= static_cast<decltype(used)>(__ballot_sync(kAllLanes, is_used)) << done;
-  }
-  return used;
-}
-
-// The streamed indices whose scores with a warp's `count` own need no mask.
-template <Side kOwn>
-__device__ Range FindUnmasked(const Problem& p, const Band<kOwn>& band, const Place& place,
-                              int count = 16) {
-  const Range whole = band.Intersection(p, place.first, count);
-  return {whole.begin, !p.query_ids & (place.first + count <= p.Count<kOwn>()) ? whole.end : 0};
-}
-
-__device__ inline bool IsUnmasked(Range unmasked, int first, int count) {
-  // A vote, since ptxas would take a warp that branches on shared memory for divergent.
-  return __any_sync(kAllLanes, (unmasked.begin <= first) & (first + count <= unmasked.end));
-}
-
-// Masks a warp's scores from streamed index `first` on, and hides all of an own index past the end.
-// To spare registers this makes a Mask each time, so ask IsUnmasked first.
-template <Side kOwn, int kGroups>
-__device__ void HideAtEdges(const Problem& p, const Band<kOwn>& band, const Place& place,
-                            const int32_t* own_ids, Scores (&s)[kGroups], int first,
-                            const int32_t* streamed_ids) {
-  Mask<kOwn> mask(p, band, place, p.query_ids,
-                  [&](int index) { return own_ids[index - place.first]; });
-  mask.HideMissing(p, place);
-  mask.ApplyToTile(s, first, p.query_ids, [&] { return streamed_ids; });
-}
-
-// Calls `launch.template operator()<WarpMma<...>>()`, for 16-bit heads of these widths.
-template <int kLeastWidth, int kMostWidth, typename Launcher>
+// Calls `launch.template operator()<WarpMma<...>, kGeneral>()`, for 16-bit heads of these widths.
+// Only kHasEveryForm brings the width 96, and the general form up to 128.
+template <int kLeastWidth, int kMostWidth, bool kHasEveryForm, typename Launcher>
 cudaError_t DispatchWideMma(const AttentionArgs& args, Launcher launch) {
   return DispatchMma(args, [&]<typename Mma, bool kGeneral>() {
-    if constexpr (kGeneral || Mma::kIsFloat || Mma::kWidth < kLeastWidth ||
-                  Mma::kWidth > kMostWidth) {
+    if constexpr (Mma::kIsFloat || Mma::kWidth < kLeastWidth || Mma::kWidth > kMostWidth ||
+                  (kGeneral && (!kHasEveryForm || Mma::kWidth > 128))) {
       return cudaErrorInvalidValue;
     } else {
-      return launch.template operator()<Mma>();
+      if constexpr (kHasEveryForm && !kGeneral && Mma::kWidth == 128) {
+        if (args.head_size() <= 96)
+          return launch.template operator()<WarpMma<typename Mma::T, 96, false>, false>();
+      }
+      return launch.template operator()<Mma, kGeneral>();
     }
   });
 }

@@ -47,7 +47,6 @@ __device__ void FinishRows(const Work<Pass>& work, const OnlineSoftmax& softmax,
 
 template <typename Mma, Form kForm, Cache kCache = Cache::kContiguous>
 struct ForwardPass : ForwardBase<Mma, kForm, kCache> {
-  static constexpr bool kPaged = kCache != Cache::kContiguous;
   // As many warpgroups as the registers allow, so that some multiply while others take the softmax.
   static constexpr int kConsumers = Mma::kPanels == 1 && Mma::kGroups == 4 ? 4
                                     : Mma::kValueColumns <= 128            ? 3
@@ -77,7 +76,7 @@ struct ForwardPass : ForwardBase<Mma, kForm, kCache> {
     bool shrinks, is_settled = false;
 
     const auto start_scores = [&](const Tile& tile) {
-      if constexpr (kCache == Cache::kPagedFloat8) work.Widen(tile);
+      if constexpr (Pipeline<ForwardPass>::kIsFloat8) work.Widen(tile);
       const ptx::SharedAddress keys = work.Await(tile, kKeys);
       ptx::BeginProducts();
       Mma::StartScores(s, work.Own(0), keys);
@@ -86,7 +85,8 @@ struct ForwardPass : ForwardBase<Mma, kForm, kCache> {
     };
     const auto finish_scores = [&] {
       ptx::Pin(s);
-      if (kPaged) work.params.pool.ScaleScores(s, work.job().scales[kKeys]);
+      if (Pipeline<ForwardPass>::kIsPaged)
+        work.params.pool.ScaleScores(s, work.job().scales[kKeys]);
     };
     const auto weigh = [&](const Tile& tile, bool is_first) {
       ptx::Pin(s);
@@ -142,7 +142,7 @@ struct ForwardPass : ForwardBase<Mma, kForm, kCache> {
         start_scores(work.After(tile));
         start_adding(tile, weights);
         ptx::WaitForProducts<1>();
-        if (kPaged) finish_scores();
+        if (Pipeline<ForwardPass>::kIsPaged) finish_scores();
         weigh(work.After(tile), false);
         finish_adding(tile);
         ptx::Pin(s);

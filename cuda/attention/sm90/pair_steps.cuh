@@ -44,17 +44,13 @@ class PairSteps {
     return true;
   }
 
-  // Best while the tensor cores work. The seeds are in shared memory, from the lane's first own
-  // one.
+  // Best while the tensor cores work. The seeds are ForEachDropped's.
   __device__ void DrawDropout(const Problem& p, const void* own, const void* streamed,
                               const uint32_t& limit) {
     dropped_ = 0;
     if (!HasDropout(p)) return;
-    const auto* const seeds = static_cast<const uint32_t*>(own);
-    ForEachSum<kGroups>([&](int g, int j, int i) {
-      const auto seed =
-          BitCast<uint32_t>(ColumnScalar(static_cast<const float*>(streamed) + 16 * g, j, i));
-      if (IsDropped(seeds[i / 2 * 8], seed, limit)) dropped_ |= Pairs<kOwn, 4>::BitOf(g % 4, j, i);
+    ForEachDropped<kGroups>(own, streamed, limit, [&](int g, int j, int i) {
+      dropped_ |= Pairs<kOwn, 4>::BitOf(g % 4, j, i);
     });
     dropped_ = ptx::Opaque(dropped_);
   }

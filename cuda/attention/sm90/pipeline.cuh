@@ -343,11 +343,8 @@ class Pipeline {
       const int i = done + ptx::Opaque(LaneIndex());
       // An unused row repeats the last one's id, and has zeros for statistics.
       CopyId<kSide>(p, run.sequence, first + min(i, rows - 1), scalars + layout.ids + 4 * i);
-      if (HasSeeds()) {
-        ptx::CopyAsync<4>(ptx::ToShared(scalars + layout.seeds + 4 * i),
-                          SeedsOf<kSide>(p, run.sequence, run.head) + first + i,
-                          first + i < p.Count<kSide>());
-      }
+      if (HasSeeds())
+        CopySeed<kSide>(p, run.sequence, run.head, first + i, scalars + layout.seeds + 4 * i);
       if constexpr (kHasStatistics<kSide>) {
         const int row = i < rows ? first + i : p.rows();
         CopyStatistic(p, p.lse, run.sequence, run.head, row, scalars + ScalarLayout::kLse + 4 * i);
