@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -46,7 +47,7 @@ def _plain(
     )
 
 
-def attention(form: str = "plain", **shape: Any) -> Case:
+def attention(form: str = "plain", options: Sequence[str] = (), **shape: Any) -> Case:
     """The other forms do the plain one's work with options that few peers have."""
     case = _plain(**shape) if "window" in shape else layer(**shape)
     if form == "plain":
@@ -77,7 +78,7 @@ def attention(form: str = "plain", **shape: Any) -> Case:
     if form in ("documents", "sinks-documents"):
         return packed(case, even_starts(*q.shape[:2]), left, has_sinks=form == "sinks-documents")
     if form == "share":
-        return share(case, (left, right))
+        return share(case, (left, right), options)
     if form == "sharded-decode":
         return _sharded_decode(case, left)
 

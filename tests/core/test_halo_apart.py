@@ -91,7 +91,7 @@ def test_each_backward_kernel_leaves_out_the_replaced_rows(size, window):
             np.add.at(total[0], places, terms[0])
         return out, query_grad, *sums
 
-    attend = functools.partial(_attention_share.attend, window)
+    attend = functools.partial(_attention_share.attend, local_window_size=window)
     traced = jax.jit(functools.partial(attend, implementation="cuda")).trace(*qkv)
     assert lowered_for_a_gpu(traced).count("@jax_ops_attention") == 2 + (after not in (0, before))
     assert_accurate(attend, oracle, qkv, cotangent)
