@@ -17,6 +17,11 @@ void Widen(uint32_t bits, uint32_t* pair) {
   }
 }
 
+// To a float's digits, as the tensor cores do. Only float32 results are fine enough to show it.
+double Truncate(double sum) {
+  return std::bit_cast<double>(std::bit_cast<uint64_t>(sum) >> 29 << 29);
+}
+
 }  // namespace
 
 template <typename T>
@@ -42,7 +47,8 @@ void Mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
       const Four terms = four(row[k], i / 2 * 4) * four(column[k], 8);
       for (int j = 0; j < 4; ++j) sums[j] += terms[j];
     }
-    c[i] = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    const double sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    c[i] = std::is_same_v<T, float> ? Truncate(sum) : sum;
   }
 }
 
