@@ -53,7 +53,7 @@ def attention(form: str = "plain", options: Sequence[str] = (), **shape: Any) ->
     if form == "plain":
         return case
     if form == "portable":
-        return _portable(case, shape.get("window", [None])[0])
+        return _portable(case, shape.get("window", [None])[0], shape.get("dropout", 0.0))
     q, k, v = case.operands
     tokens = q.shape[1]
     left, right = shape["window"]
@@ -104,13 +104,14 @@ def attention(form: str = "plain", options: Sequence[str] = (), **shape: Any) ->
     )
 
 
-def _portable(case: Case, left: int | None) -> Case:
+def _portable(case: Case, left: int | None, dropout: float) -> Case:
     """Causal, against the best peer that GPUs other than Hopper have."""
     return dataclasses.replace(
         case,
         portable=True,
         peers={"XLA": functools.partial(case.ours, implementation="xla")},
-        torch_peers={"FA2": functools.partial(_flash_attention_2, left)},
+        torch_peers={"FA2": functools.partial(_flash_attention_2, left, dropout)},
+        random_peers=["FA2"] * bool(dropout),
     )
 
 
@@ -159,7 +160,7 @@ def _flash_attention_3(left: int, right: int, *qkv: jax.Array) -> jax.Array:
     )
 
 
-def _flash_attention_2(left: int | None) -> Function:
+def _flash_attention_2(left: int | None, dropout: float) -> Function:
     import torch
 
     window = {} if left is None else {"window_size_left": left, "window_size_right": 0}
@@ -168,7 +169,7 @@ def _flash_attention_2(left: int | None) -> Function:
         whole_rows = {"cum_seq_q": None, "cum_seq_k": None}
         whole_rows |= dict.fromkeys(["max_q", "max_k"], qkv[0].shape[1])
         return torch.ops.aten._flash_attention_forward(
-            *qkv, **whole_rows, dropout_p=0.0, is_causal=True, return_debug_mask=False, **window
+            *qkv, **whole_rows, dropout_p=dropout, is_causal=True, return_debug_mask=False, **window
         )[0]
 
     return attend
