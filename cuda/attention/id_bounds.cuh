@@ -52,6 +52,14 @@ __device__ inline uint32_t MaskTileAt(const Problem& p, int sequence, Range rows
   return p.mask_tiles[line * CeilDiv(p.keys, kIdBlockTokens) + key_block];
 }
 
+// Of all those pairs, if each side lies in at most two blocks. A whole warp calls this.
+template <Side kOwn>
+__device__ uint32_t MaskContents(const Problem& p, int sequence, Range own, Range streamed) {
+  const Range rows = kOwn == Side::kQueries ? own : streamed,
+              keys = kOwn == Side::kQueries ? streamed : own;
+  return __reduce_or_sync(kAllLanes, MaskTileAt(p, sequence, rows, keys, ptx::Opaque(LaneIndex())));
+}
+
 // Whether `count` rows and the keys that they meet, at most kMostKeys, have one id that is not
 // padding. A whole warp calls this. It reads the ids themselves, all at once.
 template <int kMostKeys>

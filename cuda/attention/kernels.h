@@ -23,6 +23,7 @@ cudaError_t LaunchQueryGradInPairs(const AttentionArgs& args, const Queue& queue
 cudaError_t LaunchKeyValueGradInPairs(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchBiasGrad(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchIdBounds(const AttentionArgs& args, const Queue& queue);
+cudaError_t LaunchMaskTiles(const AttentionArgs& args, const Queue& queue);
 
 // One pass comes between either of the next two and the third. The first writes delta, and all of
 // each TileSums but its query_grad, which the second also clears. The third writes the queries'
@@ -34,7 +35,6 @@ cudaError_t LaunchCloseSums(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchVisits(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchOnePassBackward(const AttentionArgs& args, const Queue& queue);
 
-cudaError_t LaunchMaskTiles(const AttentionArgs& args, const Queue& queue);
 bool SuitsLongTiles(const AttentionArgs& args);  // Of 128 keys, in the next.
 cudaError_t LaunchHopperForward(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchHopperPagedForward(const DecodeArgs& args, const Queue& queue);

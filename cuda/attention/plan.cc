@@ -9,13 +9,13 @@ namespace {
 using namespace attention;
 
 constexpr int kLeastSkippingWindow = 256;
-// Below this the float32 sums' traffic outweighs the two products saved.
-constexpr int kLeastOnePassWindow = 1024;
-// Hopper's two passes are quicker, so they last longer where a row sees only part of the window:
+// Below so many keys a row, the float32 sums' traffic outweighs the two products saved.
+constexpr int kLeastPortableOnePassKeys = 384;
+// Hopper's two passes are quicker, and last longer still where a row sees only part of the window:
 // half of a causal sequence, or one of the documents that are packed into it.
-constexpr int kLeastOnePassTriangle = 1536, kLongestShortPacking = 8192;
+constexpr int kLeastOnePassWindow = 1024, kLeastOnePassTriangle = 1536, kLongestShortPacking = 8192;
 constexpr int kLeastLongTileWindow = 1000;
-constexpr int kLeastWideWindow = 512, kLeastGeneralWideWindow = 128;
+constexpr int kLeastWideWindow = 128;
 constexpr int kMostDecodeQueries = 16, kLeastDecodeKeys = 128;
 
 // The most keys that a query sees.
@@ -35,10 +35,12 @@ bool FitsTiles(const AttentionArgs& args) {
 bool HasShortHash(const AttentionArgs& args) { return !args.dropout_rate || args.odd_seeds; }
 
 bool IsWide(const AttentionArgs& args) {
-  if (!FitsTiles(args) || args.rows() <= 64) return false;
-  if (!args.IsGeneral()) return WindowSize(args) >= kLeastWideWindow;
-  return args.head_size() <= 128 && !args.bias.whole.data && HasShortHash(args) &&
-         WindowSize(args) >= kLeastGeneralWideWindow;
+  const bool has_form =
+      !args.IsGeneral() || (args.head_size() <= 128 && !args.bias.whole.data && HasShortHash(args));
+  // Of small heads, mainloop.cuh keeps more of a sliding window in its ring.
+  const bool is_kept = args.head_size() <= 64 && WindowSize(args) < args.keys;
+  return FitsTiles(args) && has_form && args.rows() > 64 &&
+         WindowSize(args) >= kLeastWideWindow * (is_kept ? 2 : 1);
 }
 
 bool RunsOnHopper(const AttentionArgs& args, const Device& device) {
@@ -92,8 +94,10 @@ bool AllowsOnePass(const AttentionArgs& args) {
 }
 
 bool SuitsPortableOnePass(const AttentionArgs& args) {
-  return AllowsOnePass(args) && IsWide(args) &&
-         (args.IsGeneral() || WindowSize(args) >= kLeastOnePassWindow);
+  if (!AllowsOnePass(args) || !IsWide(args)) return false;
+  // The two passes are slow in the general form, and multiply padding and other documents too.
+  if (args.IsGeneral() || (args.query_ids && WindowSize(args) == args.keys)) return true;
+  return WindowSize(args) / (args.IsTriangle() ? 2 : 1) >= kLeastPortableOnePassKeys;
 }
 
 bool SuitsHopperOnePass(const AttentionArgs& args, const Device& device) {
@@ -137,9 +141,9 @@ cudaError_t LaunchInTurn(std::initializer_list<Launcher> launchers, const Attent
 
 // What tells the passes which tiles they can skip.
 cudaError_t LaunchSummaries(const AttentionArgs& args, const Queue& queue) {
-  Launcher mask_tiles = nullptr;
-  if constexpr (kHasHopperKernels) mask_tiles = args.mask_tiles ? LaunchMaskTiles : nullptr;
-  return LaunchInTurn({args.id_bounds ? LaunchIdBounds : nullptr, mask_tiles}, args, queue);
+  return LaunchInTurn(
+      {args.id_bounds ? LaunchIdBounds : nullptr, args.mask_tiles ? LaunchMaskTiles : nullptr},
+      args, queue);
 }
 
 cudaError_t LaunchOnePass(Launcher open, Launcher pass, const AttentionArgs& args,
@@ -168,10 +172,11 @@ int attention::LeastSectionHeads(const AttentionArgs& args) {
 AttentionWorkspace PlanAttentionWorkspace(const AttentionArgs& args, const Device& device) {
   if (!RunsOnHopper(args, device)) {
     const bool is_backward = args.out_grad.data, is_one_pass = SuitsPortableOnePass(args);
+    const bool skips_tiles = is_backward ? is_one_pass || SuitsPairs(args) : IsWide(args);
     return {.splits = is_backward ? 1 : CountSplits(args),
-            .has_id_bounds =
-                args.query_ids && (is_backward ? is_one_pass || SuitsPairs(args) : IsWide(args)),
-            .has_tile_sums = is_one_pass};
+            .has_id_bounds = args.query_ids && skips_tiles,
+            .has_tile_sums = is_one_pass,
+            .has_mask_tiles = args.mask.whole.data && skips_tiles};
   }
   return {.splits = 1,
           .has_id_bounds = args.query_ids && args.left + args.right >= kLeastSkippingWindow,

@@ -304,12 +304,13 @@ def test_every_paged_plan_fits_its_gpu(cuda, gpu):
 
 
 @pytest.mark.parametrize(("gpu", "portable"), [("H100", "0"), ("H100", "1"), ("A100", "0")])
-@pytest.mark.parametrize("left", [1022, 1023])
-def test_only_a_wide_window_reserves_the_one_pass_backwards_sums(cuda, gpu, portable, left):
-    attend = bind(jax_ops.sliding_window_attention, window=(left, 0))
+@pytest.mark.parametrize("is_wide", [False, True])
+def test_only_a_wide_window_reserves_the_one_pass_backwards_sums(cuda, gpu, portable, is_wide):
+    least = 1024 if (gpu, portable) == ("H100", "0") and cuda.has_hopper_kernels else 384
+    attend = bind(jax_ops.sliding_window_attention, window=(least - 2 + is_wide, 0))
     with portable_kernels(portable == "1"):
         text = lower(cuda, train(attend), *[shaped(2048, 2, 64)] * 3, gpu=gpu)[0]
-    assert ("tile_records" in text) == (left == 1023)
+    assert ("tile_records" in text) == is_wide
     assert ("portable = 1" in text) == (portable == "1")
 
 

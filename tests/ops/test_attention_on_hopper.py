@@ -157,7 +157,7 @@ def test_a_mask_a_bias_and_dropout(planned):
     mask = coin(7, (1, 1, 3, 3)).repeat(50, 2).repeat(50, 3)
     options = {"mask": mask, "bias": (2, 150, 150), "dropout_rate": 0.25}
     check_every_option(150, heads=(2, 1), query_seq_lengths=np.array([150, 70]), **options)
-    assert planned >= {"sm90/mask_tiles", "sm90/key_value_grad", "sm90/bias_grad"}
+    assert planned >= {"sm80/mask_tiles", "sm90/key_value_grad", "sm90/bias_grad"}
 
 
 @pytest.mark.parametrize(

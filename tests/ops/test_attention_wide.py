@@ -28,7 +28,7 @@ CASES = {
     "padding": {"segment_ids": (QUERY // 300 % 3 - 1, KEY // 130 % 4 - 1), **WHOLE},
     # Whole tiles of one document, which for the first rows is in two parts.
     "long-documents": {
-        "segment_ids": (QUERY // 704, np.where(KEY == 900, -1, KEY // 330 % 2)),
+        "segment_ids": (QUERY // 704, np.where(KEY == 900, -1, KEY // 330 == 1)),
         **WHOLE,
     },
 }
@@ -54,6 +54,7 @@ GENERAL = {
     "dropout": {"dropout_rate": 0.25, "key_value_seq_lengths": np.array([530, 300])},
     "ranges": {"key_ranges": (ROW // 40 * 70, np.array([[300], [400]]) + ROW)},
     "mask": {"mask": coin(7, (2, 3, 90, 530)) | (ROW[:, None] < 40)},
+    "blocks": {"mask": (ROW[:, None] // 64 + KEY[:, :530] // 128) % 2 == 0},
     "together": {
         "mask": coin(7, (90, 530)),
         "is_causal": True,

@@ -132,7 +132,7 @@ class Block {
     if (LaneIndex() == 0 && !pair_) m_.first_streamed[role_] = RowsOf<kStreamed>(role_).Row(0);
     ptx::CommitCopies(), ptx::WaitForCopies();
     __syncthreads();  // The own rows have landed.
-    const Range unmasked = FindUnmasked<kOwn, false>(p_, band_, place());
+    const Range unmasked = FindUnmasked<kOwn, false>(p_, band_, place(), 16);
     if (LaneIndex() == 0 && role_) m_.unmasked[pair_] = unmasked;
     if constexpr (kOwnsRows) SumDelta();
     const ptx::SharedAddress rows =

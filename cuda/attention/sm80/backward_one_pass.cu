@@ -190,7 +190,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (threadIdx.x == 0) memory.ticket = params.plan.DrawTicket(params.problem);
   __syncthreads();  // The ticket is written.
   // By every warp: with a branch for one, ptxas takes them all for divergent from here on.
-  const Job job(params, Uniform(memory.ticket));
+  const Job job(params, Uniform(memory.ticket), kGeneral);
   if (threadIdx.x == 0) memory.job = job;
   __syncthreads();  // The job is written.
   Block<Mma, kGeneral>(params, memory).Run();

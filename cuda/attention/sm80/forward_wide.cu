@@ -37,7 +37,7 @@ struct Memory {
   char* heads[2];  // Row 0 of the keys, and of the values.
   Place tile;
   WindowOf<Side::kQueries, kGeneral> window;
-  alignas(8) Range unmasked[kRows / 16];
+  alignas(8) Range unmasked[kWarps];
   int32_t key_ids[kKeys];
   struct {
     uint32_t key_seeds[kGeneral ? kKeys : 1], row_seeds[kGeneral ? kRows : 1], drop_limit;
@@ -220,15 +220,13 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 8 / kWarps)
   __syncthreads();  // These are written.
   copy(/*is_value=*/false, keys.begin);
 
-  const int local = Uniform(WarpIndex()) * 16 * M::kOwnGroups;
+  constexpr unsigned kWarpRows = 16 * M::kOwnGroups;
+  const int local = Uniform(WarpIndex()) * kWarpRows;
   const auto place_of = [&](int i) {
     return Place{m.tile.sequence, m.tile.head, 0, m.tile.first + local + 16 * i};
   };
-#pragma unroll
-  for (int i = 0; i < M::kOwnGroups; ++i) {
-    const Range unmasked = FindUnmasked<Side::kQueries, kGeneral>(p, window, place_of(i));
-    if (LaneIndex() == 0) m.unmasked[local / 16 + i] = unmasked;
-  }
+  const Range unmasked = FindUnmasked<Side::kQueries, kGeneral>(p, window, place_of(0), kWarpRows);
+  if (LaneIndex() == 0) m.unmasked[local / kWarpRows] = unmasked;
   // Two blocks with the longest tiles have no room for these.
   const auto id_of = [&](int row) {
     return p.Ids<Side::kQueries>(m.tile.sequence)[p.by_group.Divide(row)];
@@ -256,7 +254,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 8 / kWarps)
     for (int i = 0; i < M::kOwnGroups; ++i) {
       if (kPaged) params.pool.ScaleScores(s[i], m.pool.scales[0]);
       params.logits.template Transform<false>(s[i], m.tile.sequence);
-      if (!IsUnmasked(m.unmasked[local / 16 + i], first, M::kKeys))
+      if (!IsUnmasked(m.unmasked[local / kWarpRows], first, M::kKeys))
         HideAtEdges<Side::kQueries, kGeneral>(p, m.window, place_of(i), !kPaged && p.query_ids,
                                               id_of, s[i], first, m.key_ids);
       float shrink[2];

@@ -25,7 +25,7 @@ struct Job {
   uint32_t drop_limit;
   float kept_scale;  // DropoutScale.
 
-  __device__ Job(const Params& params, int ticket)
+  __device__ Job(const Params& params, int ticket, bool is_general)
       : keys(params.problem, params.plan, ticket, params.problem.visits),
         band(params.problem, keys.sequence) {
     const Problem& p = params.problem;
@@ -33,8 +33,9 @@ struct Job {
     sums = params.plan.tiles.Of(p, keys.sequence, keys.head);
     query = HeadRows<Side::kQueries>(p, p.query, keys.sequence, keys.head).Row(0);
     out_grad = HeadRows<Side::kQueries>(p, p.out_grad, keys.sequence, keys.head).Row(0);
-    drop_limit = p.dropout_rate ? DropLimit(p, keys.sequence) : 0;
-    kept_scale = DropoutScale(p, keys.sequence);
+    const bool has_dropout = is_general && p.dropout_rate;
+    drop_limit = has_dropout ? DropLimit(p, keys.sequence) : 0;
+    kept_scale = has_dropout ? DropoutScale(p, keys.sequence) : 1;
   }
 
   template <bool kGeneral>

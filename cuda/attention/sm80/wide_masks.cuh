@@ -11,7 +11,7 @@ namespace jax_ops::attention {
 // this.
 template <Side kOwn, bool kGeneral>
 __device__ Range FindUnmasked(const Problem& p, const WindowOf<kOwn, kGeneral>& window,
-                              const Place& place, int count = 16) {
+                              const Place& place, int count) {
   Range whole = window.Intersection(p, place.first, count);
   if (p.id_bounds)
     whole = TrimToOneDocument<kOwn>(p, place.sequence, {place.first, place.first + count}, whole);
@@ -30,15 +30,14 @@ __device__ inline bool IsUnmasked(Range unmasked, int first, int count) {
 template <Side kSide, int kRows, bool kGeneral>
 __device__ auto FindUsed(const Problem& p, const int& sequence, int first, Range range,
                          const Range& unmasked) {
-  const bool is_doubtful =
-      (p.query_ids || (kGeneral && p.key_ranges)) && !IsUnmasked(unmasked, first, kRows);
   std::conditional_t<kRows == kWarpSize, uint32_t, uint64_t> used = 0;
   static_assert(8 * sizeof(used) == kRows);
 #pragma unroll
   for (int done = 0; done < kRows; done += kWarpSize) {
     const int index = first + done + ptx::Opaque(LaneIndex());
     bool is_used = (range.begin <= index) & (index < range.end);
-    if (is_doubtful) {
+    if ((p.query_ids || (kGeneral && p.key_ranges)) &&
+        (index < unmasked.begin) | (index >= unmasked.end)) {
       const int token = p.Locate<kSide>(min(index, p.Count<kSide>() - 1)).quotient;
       if (!kGeneral || p.query_ids) is_used &= ptx::Opaque(p.Ids<kSide>(sequence))[token] >= 0;
       if (kGeneral && p.key_ranges) is_used &= !Ranges<kSide>(sequence).MeetsNothing(p, token);
@@ -46,6 +45,22 @@ __device__ auto FindUsed(const Problem& p, const int& sequence, int first, Range
     used |= static_cast<decltype(used)>(__ballot_sync(kAllLanes, is_used)) << done;
   }
   return used;
+}
+
+template <Side kOwn, int kGroups>
+__device__ void HideHoles(const Problem& p, const Place& place, Scores (&s)[kGroups], int first) {
+  const uint32_t contents =
+      p.mask_tiles ? MaskContents<kOwn>(p, place.sequence, {place.first, place.first + 16},
+                                        {first, first + 16 * kGroups})
+                   : kSomeVisible | kSomeHidden;
+  uint32_t holes = contents & kSomeVisible ? 0 : ~0u;
+#pragma unroll 1  // For the registers' sake.
+  for (int g = 0; contents == (kSomeVisible | kSomeHidden) && g < kGroups; ++g) {
+    const int own = ptx::Opaque(place.Index(0));
+    const Pairs<kOwn, 1> pairs(p, place.sequence, place.head, own, own + 8, first + 16 * g);
+    holes |= pairs.Holes() << 8 * g;
+  }
+  Pairs<kOwn, kGroups>::Fill(s, holes, -kInfinity<float>);
 }
 
 // Masks a warp's scores from streamed index `first` on, and hides all of an own index past the end.
@@ -56,16 +71,7 @@ __device__ void HideAtEdges(const Problem& p, const WindowOf<kOwn, kGeneral>& wi
                             const Place& place, bool has_ids, auto id_of, Scores (&s)[kGroups],
                             int first, const int32_t* streamed_ids) {
   if constexpr (kGeneral) {
-    if (window.HasHoles(p, place.first, 16)) {
-      uint32_t holes = 0;
-#pragma unroll 1  // For the registers' sake.
-      for (int g = 0; g < kGroups; ++g) {
-        const int own = ptx::Opaque(place.Index(0));
-        const Pairs<kOwn, 1> pairs(p, place.sequence, place.head, own, own + 8, first + 16 * g);
-        holes |= pairs.Holes() << 8 * g;
-      }
-      Pairs<kOwn, kGroups>::Fill(s, holes, -kInfinity<float>);
-    }
+    if (window.HasHoles(p, place.first, 16)) HideHoles<kOwn>(p, place, s, first);
   }
   Mask<kOwn> mask(p, window, place, has_ids, id_of);
   mask.HideMissing(p, place);

@@ -105,15 +105,9 @@ class PairSteps {
     return {work.p, place.sequence, place.head, own, own + 8, first};
   }
 
-  // Each side lies in at most two blocks, and a lane looks at one of the four corners.
   __device__ static uint32_t ContentsOf(const auto& work, Range tile) {
-    const Problem& p = work.p;
-    if (!p.mask_tiles) return kSomeVisible | kSomeHidden;
-    const Range own = work.OwnIndices(work.job());
-    const Range rows = kOwn == Side::kQueries ? own : tile,
-                keys = kOwn == Side::kQueries ? tile : own;
-    return __reduce_or_sync(
-        kAllLanes, MaskTileAt(p, work.job().sequence, rows, keys, ptx::Opaque(LaneIndex())));
+    if (!work.p.mask_tiles) return kSomeVisible | kSomeHidden;
+    return MaskContents<kOwn>(work.p, work.job().sequence, work.OwnIndices(work.job()), tile);
   }
 
   int has_holes_ = false,

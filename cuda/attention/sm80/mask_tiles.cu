@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
 
 cudaError_t LaunchMaskTiles(const AttentionArgs& args, const Queue& queue) {
   const int64_t blocks = int64_t{args.batch} * CeilDiv(args.queries, kIdBlockTokens);
-  return Launch("sm90/mask_tiles", MaskTilesKernel, {blocks, kWarps * kWarpSize}, queue,
+  return Launch("sm80/mask_tiles", MaskTilesKernel, {blocks, kWarps * kWarpSize}, queue,
                 Problem(args));
 }
 
