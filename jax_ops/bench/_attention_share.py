@@ -25,14 +25,16 @@ class _InnerShare(Split):
 
 
 def attend(
-    *qkv: jax.Array,
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
     local_window_size: arguments.Window,
     dropout_rate: float = 0.0,
     dropout_rng: jax.Array | None = None,
     **given: Any,
 ) -> arguments.Result:
     """`dot_product_attention` on that device."""
-    heads = arguments.parse_heads(*qkv)
+    heads = arguments.parse_heads(query, key, value)
     absent = ("scale", "logits_soft_cap", "sinks", "segment_ids", "query_offset", "precision")
     given = dict.fromkeys([*absent, "implementation"]) | given
     options, operands = arguments.parse(
