@@ -12,6 +12,7 @@ import numpy as np
 import jax_ops
 from jax_ops.bench._attention_documents import even_starts, packed
 from jax_ops.bench._attention_layers import layer
+from jax_ops.bench._attention_portable import portable
 from jax_ops.bench._attention_share import share
 from jax_ops.bench._case import Case, Function, Unsupported, arithmetic_of, normal, size_of
 from jax_ops.bench._peers import import_flash_attention_3, import_tokamax
@@ -53,7 +54,7 @@ def attention(form: str = "plain", options: Sequence[str] = (), **shape: Any) ->
     if form == "plain":
         return case
     if form == "portable":
-        return _portable(case, shape.get("window", [None])[0], shape.get("dropout", 0.0))
+        return portable(case, options, shape)
     q, k, v = case.operands
     tokens = q.shape[1]
     left, right = shape["window"]
@@ -104,17 +105,6 @@ def attention(form: str = "plain", options: Sequence[str] = (), **shape: Any) ->
     )
 
 
-def _portable(case: Case, left: int | None, dropout: float) -> Case:
-    """Causal, against the best peer that GPUs other than Hopper have."""
-    return dataclasses.replace(
-        case,
-        portable=True,
-        peers={"XLA": functools.partial(case.ours, implementation="xla")},
-        torch_peers={"FA2": functools.partial(_flash_attention_2, left, dropout)},
-        random_peers=["FA2"] * bool(dropout),
-    )
-
-
 def _sharded_decode(case: Case, left: int) -> Case:
     """Each GPU has the workload's batch. The peer is our call on one GPU's share at a time."""
     q, k, v = case.operands
@@ -158,21 +148,6 @@ def _flash_attention_3(left: int, right: int, *qkv: jax.Array) -> jax.Array:
     return import_flash_attention_3(qkv[0]).flash_mha(
         *qkv, is_causal=right == 0, window_size=(left, right)
     )
-
-
-def _flash_attention_2(left: int | None, dropout: float) -> Function:
-    import torch
-
-    window = {} if left is None else {"window_size_left": left, "window_size_right": 0}
-
-    def attend(*qkv: Any) -> Any:
-        whole_rows = {"cum_seq_q": None, "cum_seq_k": None}
-        whole_rows |= dict.fromkeys(["max_q", "max_k"], qkv[0].shape[1])
-        return torch.ops.aten._flash_attention_forward(
-            *qkv, **whole_rows, dropout_p=dropout, is_causal=True, return_debug_mask=False, **window
-        )[0]
-
-    return attend
 
 
 def _flex(left: int, right: int, tokens: int) -> Function:

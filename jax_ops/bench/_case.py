@@ -32,7 +32,7 @@ class Case:
     weak_peers: Sequence[str] = ()
     """Peers that nobody who wants speed would run, so that beating them says little."""
     random_peers: Sequence[str] = ()
-    """Peers that draw other random numbers or see other keys, so that they cannot be checked."""
+    """Peers that draw other random numbers, see other keys or lack an option: not checked."""
     portable: bool = False
     """Whether ours runs as JAX_OPS_PORTABLE=1 has it."""
 

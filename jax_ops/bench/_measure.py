@@ -221,7 +221,9 @@ class _TorchCall:
     def __call__(self, *_: Any) -> list[Any]:
         results = [self._function(*self._operands)]
         if self._leaves:
-            results += self._torch.autograd.grad(results[0], self._leaves, self._cotangent)
+            results += self._torch.autograd.grad(
+                results[0], self._leaves, self._cotangent, allow_unused=True
+            )
         self._torch.cuda.synchronize()
         return results
 

@@ -151,6 +151,9 @@ def test_the_benchmarks_other_forms(no_timer, family, change):
         {"dropout": 0.5, "padded": True, "causal": False},
         {"value_dim": 4},
         {"documents": 70, "tokens": 150},
+        {"form": "portable", "options": ["cap", "sinks"], "padded": True},
+        {"form": "portable", "options": ["ranges"], "documents": 70, "tokens": 150},
+        {"form": "portable", "dense_mask": True},
     ],
     ids=str,
 )
