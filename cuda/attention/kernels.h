@@ -25,9 +25,9 @@ cudaError_t LaunchBiasGrad(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchIdBounds(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchMaskTiles(const AttentionArgs& args, const Queue& queue);
 
-// One pass comes between either of the next two and the third. The first writes delta, and all of
-// each TileSums but its query_grad, which the second also clears. The third writes the queries'
-// gradient from the sums.
+// One pass comes between either of the next two and the third. The first writes delta, unless
+// it is refined, and all of each TileSums but its query_grad, which the second also clears. The
+// third writes the queries' gradient from the sums.
 cudaError_t LaunchOpenSums(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchOpenClearSums(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchCloseSums(const AttentionArgs& args, const Queue& queue);

@@ -31,12 +31,15 @@ bool FitsTiles(const AttentionArgs& args) {
   return SizeOf(args.type) == 2 && args.group <= 64 && tiles < (1 << 30) && args.IsAligned();
 }
 
-// Only the general form of mainloop.cuh computes the hash of older saved programs.
-bool HasShortHash(const AttentionArgs& args) { return !args.dropout_rate || args.odd_seeds; }
+// Beside larger heads, those kernels have no room for a bias. Only the general form of
+// sm80/mainloop.cuh computes the dropout of older saved programs.
+bool CanChangeWeightsOfTiles(const AttentionArgs& args) {
+  return args.head_size() <= 128 && args.bias.size <= INT_MAX &&
+         (!args.dropout_rate || args.odd_seeds);
+}
 
 bool IsWide(const AttentionArgs& args) {
-  const bool has_form =
-      !args.IsGeneral() || (args.head_size() <= 128 && !args.bias.whole.data && HasShortHash(args));
+  const bool has_form = !args.IsGeneral() || CanChangeWeightsOfTiles(args);
   // Of small heads, mainloop.cuh keeps more of a sliding window in its ring.
   const bool is_kept = args.head_size() <= 64 && WindowSize(args) < args.keys;
   return FitsTiles(args) && has_form && args.rows() > 64 &&
@@ -44,9 +47,7 @@ bool IsWide(const AttentionArgs& args) {
 }
 
 bool RunsOnHopper(const AttentionArgs& args, const Device& device) {
-  // Beside larger heads, shared memory has no room for a bias.
-  const bool has_form = !args.ChangesWeights() || (args.head_size() <= 128 &&
-                                                   args.bias.size <= INT_MAX && HasShortHash(args));
+  const bool has_form = !args.ChangesWeights() || CanChangeWeightsOfTiles(args);
   // A few rows, as in decoding, would leave most of a tile empty.
   const bool is_self_attention = args.queries == args.keys && !args.IsGeneral();
   const bool fills_tiles = args.rows() > (is_self_attention ? 32 : 64);
@@ -116,14 +117,18 @@ bool SuitsPairs(const AttentionArgs& args) {
 
 using Launcher = decltype(&LaunchForward);
 
+// If it does sum delta, it changes `args` so that the next pass reads that.
+cudaError_t RefineDelta(Launcher query_grad, AttentionArgs& args, const Queue& queue) {
+  if (!RefinesDelta(args)) return cudaSuccess;
+  AttentionArgs first = args;
+  first.query_pass = QueryPass::kDeltaOnly, first.query_grad.data = nullptr;
+  args.query_pass = QueryPass::kGradientOnly;
+  return query_grad(first, queue);
+}
+
 cudaError_t LaunchTwoPasses(Launcher query_grad, Launcher key_value_grad, AttentionArgs args,
                             const Queue& queue) {
-  if (RefinesDelta(args)) {
-    AttentionArgs first = args;
-    first.query_pass = QueryPass::kDeltaOnly, first.query_grad.data = nullptr;
-    if (const cudaError_t error = query_grad(first, queue)) return error;
-    args.query_pass = QueryPass::kGradientOnly;
-  }
+  if (const cudaError_t error = RefineDelta(query_grad, args, queue)) return error;
   if (args.query_grad.data || args.query_pass == QueryPass::kWhole) {
     if (const cudaError_t error = query_grad(args, queue)) return error;
   }
@@ -151,6 +156,19 @@ cudaError_t LaunchOnePass(Launcher open, Launcher pass, const AttentionArgs& arg
   return LaunchInTurn(
       {LaunchSummaries, args.visits ? LaunchVisits : nullptr, open, pass, LaunchCloseSums}, args,
       queue);
+}
+
+// All but the bias's.
+cudaError_t LaunchPortablePasses(const AttentionArgs& args, const Queue& queue) {
+  if (args.tile_sums) {
+    AttentionArgs rest = args;
+    const cudaError_t error = RefineDelta(LaunchQueryGrad, rest, queue);
+    return error ? error : LaunchOnePass(LaunchOpenClearSums, LaunchOnePassBackward, rest, queue);
+  }
+  if (!SuitsPairs(args)) return LaunchTwoPasses(LaunchQueryGrad, LaunchKeyValueGrad, args, queue);
+  return LaunchInTurn({LaunchSummaries, LaunchQueryGradInPairs,
+                       HasKeyOrValueGrad(args) ? LaunchKeyValueGradInPairs : nullptr},
+                      args, queue);
 }
 
 }  // namespace
@@ -251,14 +269,8 @@ cudaError_t LaunchAttentionBackward(const AttentionArgs& args, const Queue& queu
       return (has_rows ? LaunchHopperBiasGrad : LaunchBiasGrad)(args, queue);
     }
   }
-  if (args.tile_sums) return LaunchOnePass(LaunchOpenClearSums, LaunchOnePassBackward, args, queue);
-  if (SuitsPairs(args)) {
-    return LaunchInTurn({LaunchSummaries, LaunchQueryGradInPairs,
-                         HasKeyOrValueGrad(args) ? LaunchKeyValueGradInPairs : nullptr},
-                        args, queue);
-  }
-  const cudaError_t error = LaunchTwoPasses(LaunchQueryGrad, LaunchKeyValueGrad, args, queue);
-  return error || !args.bias_grad ? error : LaunchBiasGrad(args, queue);
+  return LaunchInTurn({LaunchPortablePasses, args.bias_grad ? LaunchBiasGrad : nullptr}, args,
+                      queue);
 }
 
 }  // namespace jax_ops

@@ -53,8 +53,8 @@ class Ranges {
       const Range range = OfToken(p, token);
       if (range.begin < range.end) all = {min(all.begin, range.begin), max(all.end, range.end)};
     });
-    const int end = LaneMax(all.end);
-    return {min(-LaneMax(-all.begin), end), end};
+    const int end = __reduce_max_sync(kAllLanes, all.end);
+    return {min(__reduce_min_sync(kAllLanes, all.begin), end), end};
   }
 
   __device__ Range Intersection(const Problem& p, int first, int count) const {
@@ -64,7 +64,7 @@ class Ranges {
       const Range range = OfToken(p, token);
       all = {max(all.begin, range.begin), min(all.end, range.end)};
     });
-    return {Uniform(LaneMax(all.begin)), Uniform(-LaneMax(-all.end))};
+    return {__reduce_max_sync(kAllLanes, all.begin), __reduce_min_sync(kAllLanes, all.end)};
   }
 
  private:

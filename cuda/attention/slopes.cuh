@@ -17,10 +17,11 @@ __device__ void ForEachPiece(ptx::SharedAddress first, Array& s, auto visit) {
 }
 
 // ToProbabilities. A cap's derivatives wait at `get_place()` for StoreSlopes, to spare registers.
-template <Side kOwn, int kGroups>
+template <Side kOwn, bool kMayHaveBias = false, int kGroups, typename AddBias = NoBias>
 __device__ __forceinline__ void StartSlopes(const Problem& p, const Logits& logits,
                                             const ScoredRows& rows, Scores (&s)[kGroups],
-                                            auto get_place, auto hide, auto shift) {
+                                            auto get_place, auto hide, auto shift,
+                                            AddBias add_bias = {}) {
   const auto capped = [&] {
     ForEachPiece(get_place(), s, [](ptx::SharedAddress address, const float (&tanh)[4]) {
       Vector<float> slopes;
@@ -28,7 +29,7 @@ __device__ __forceinline__ void StartSlopes(const Problem& p, const Logits& logi
       ptx::StoreShared(address, slopes);
     });
   };
-  ToProbabilities<false, kOwn, false>(p, logits, rows, s, capped, NoBias(), hide, shift);
+  ToProbabilities<false, kOwn, kMayHaveBias>(p, logits, rows, s, capped, add_bias, hide, shift);
 }
 
 template <int kGroups>

@@ -142,6 +142,11 @@ CASES = {
         [(2, 70, 3, 64), *[(2, 530, 1, 64)] * 2],
         "Pipeline",
     ),
+    "attention-wide-bias": (
+        jax_ops.dot_product_attention,
+        [(2, 150, 2, 128), *[(2, 197, 2, 128)] * 2, (2, 150, 197)],
+        "BiasGrad",
+    ),
     "attention-decode": attention(
         128, "JoinPieces", 1, 20000, window=(None, 0), query_offset=19000
     ),

@@ -63,18 +63,47 @@ GENERAL = {
         "logits_soft_cap": 3.0,
         "learned_sinks": True,
         "dropout_rate": 0.5,
+        "bias": (2, 3, 90, 530),
     },
 }
 
 
 @crossed({"name": list(GENERAL), "size, dtype": [(40, "bfloat16"), (128, "float16")]})
-def test_ranges_masks_and_dropout(name, size, dtype, planned):
+def test_the_general_form(name, size, dtype, planned):
     check_general(90, 530, heads=(3, 1), size=size, dtype=dtype, **GENERAL[name])
     assert planned >= {"sm80/forward_wide", "sm80/backward_one_pass"}
 
 
+@crossed(
+    {
+        # Rows of 264 keys are whole pieces of 16 bytes, and are loaded in pairs.
+        "keys, shape, bias_type": [
+            (264, (3, 150, 264), "bfloat16"), (264, (2, 1, 150, 264), "float16"),
+            (264, (150, 264), "float32"), (197, (2, 3, 150, 197), "float16"),
+            (197, (3, 1, 197), "float32"), (197, (150, 197), "bfloat16"),
+            (264, (3, 150, 1), "bfloat16"),
+        ],
+        "size, heads, dtype": [(40, (3, 1), "bfloat16"), (128, (3, 3), "float16")],
+    }
+)  # fmt: skip
+def test_a_bias(keys, shape, bias_type, size, heads, dtype, planned):
+    options = {"bias": shape, "bias_type": bias_type, "learned_sinks": True}
+    check_general(150, keys, heads=heads, size=size, dtype=dtype, **options)
+    assert planned >= {"sm80/forward_wide", "sm80/backward_one_pass"}
+
+
 @pytest.mark.parametrize("size", [8, 72])
-def test_what_no_range_holds_may_be_nan(size, planned):
+def test_a_bias_that_is_large_or_masks(size, planned):
+    bias = 2.0 ** np.arange(-1, 1)[:, None, None] * (5000 + KEY[:, :200])
+    bias = np.where(coin(7, (90, 200)) & (ROW[:, None] != 3), bias, -np.inf)
+    options = {"bias": bias, "bias_type": "float32", "learned_sinks": True}
+    check_general(90, 200, batch=1, heads=(2, 1), size=size, dtype="float16", **options)
+    assert planned >= {"sm80/forward_wide", "sm80/backward_one_pass"}
+
+
+@pytest.mark.parametrize("size", [8, 72])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_what_no_range_holds_may_be_nan(has_bias, size, planned):
     start = np.where(ROW < 50, 20, 400)
     end = np.where(ROW % 7 == 3, 0, start + 100)
     sees, is_seen = start < end, np.isin(np.arange(530), [*range(20, 120), *range(400, 500)])
@@ -87,6 +116,8 @@ def test_what_no_range_holds_may_be_nan(size, planned):
             np.where(used[:, None, None], random(i, (len(used), 1, size)), filler).astype("float16")
             for i, used in enumerate([sees, is_seen, is_seen, sees])
         )
+        is_visible = (start[:, None] <= KEY[:, :530]) & (KEY[:, :530] < end[:, None])
+        arrays += [np.where(is_visible, random(5, (90, 530)), filler).astype("float16")] * has_bias
         return kernel_results(with_gradients(attend), arrays, cotangent)
 
     assert_same_bits(results(np.nan), results(1.0))

@@ -83,7 +83,7 @@ class Block {
     const Visit visit = p_.visits ? job_.FindVisit(params_.plan.table, distance)
                                   : job_.VisitInWindow(p_, params_.plan, band_.Reversed(), index);
     __syncwarp();  // The distance has been read.
-    if (LaneIndex() == 0) m_.visits[index % 4] = visit, m_.distance = distance;
+    if (ptx::Opaque(LaneIndex()) == 0) m_.visits[index % 4] = visit, m_.distance = distance;
     __syncwarp();  // The distance is written.
   }
 
@@ -130,6 +130,12 @@ class Block {
     }
     if (const int row = (warp_ - 5) * kWarpSize + lane; HasDropout() && 0 <= row && row < kRows)
       CopySeed<Side::kQueries>(p_, job_.sequence, job_.head, first + row, stage.seeds + row);
+    if (kGeneral && p_.bias.whole.data) {  // Four threads to a row.
+      const unsigned thread = ptx::Opaque(threadIdx.x) % kCopiers;
+      static_assert(kCopiers == 4 * kRows);
+      PrefetchBias(p_, m_.job.PlaceOf(0), first + thread / 4,
+                   FirstKey() + thread % 4 * kSummedBlockKeys / 4);
+    }
   }
 
   // For dQ, a warp takes 32 of the step's rows, and 16 columns. At width 96 the last two rest.

@@ -2,11 +2,12 @@
 //
 // A warp owns 32 rows where the registers allow, so that each read of shared memory feeds twice the
 // products. There is room for one tile of keys and one of values: each is loaded while the other is
-// multiplied. They are contiguous, or with kPaged in a pool. kGeneral takes ranges, a mask and
-// dropout.
+// multiplied. They are contiguous, or with kPaged in a pool. kGeneral takes ranges, a mask, a
+// bias and dropout.
 
 #include "attention/kernels.h"
 #include "attention/pool.cuh"
+#include "attention/sm80/wide_bias.cuh"
 #include "attention/sm80/wide_masks.cuh"
 #include "attention/sm80/wide_tiles.cuh"
 #include "common/launch.cuh"
@@ -41,7 +42,7 @@ struct Memory {
   int32_t key_ids[kKeys];
   struct {
     uint32_t key_seeds[kGeneral ? kKeys : 1], row_seeds[kGeneral ? kRows : 1], drop_limit;
-    int32_t range_ends[kGeneral ? kKeys : 1];
+    int32_t range_ends[kGeneral ? kKeys : 1], keys_end;
   } general;
   struct {
     int32_t places[2][kPaged ? kKeys : 1];  // By the tile's parity. Negative for none.
@@ -167,7 +168,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 8 / kWarps)
   const Problem& p = params.problem;
   const Place tile = params.PlaceOfBlock();
   const WindowOf<Side::kQueries, kGeneral> window(p, tile.sequence);
-  const bool has_dropout = kGeneral && p.dropout_rate;
+  const bool has_dropout = kGeneral && p.dropout_rate, has_bias = kGeneral && p.bias.whole.data;
   if (const int row = threadIdx.x; has_dropout && row < M::kRows) {
     CopySeed<Side::kQueries>(p, tile.sequence, tile.head, tile.first + row,
                              m.general.row_seeds + row);
@@ -177,6 +178,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 8 / kWarps)
   using QueryRows = typename M::QueryRows;
   CopyQueries(p, tile, m);
   const Range keys = params.FindStream(window, tile);
+  const auto keys_end = [&] { return kGeneral ? Uniform(m.general.keys_end) : keys.end; };
   const auto places_of = [&](unsigned first) { return m.pool.places[first / M::kKeys % 2]; };
   const auto locate = [&](const int& sequence, int first) {
     if (const int key = ptx::Opaque(threadIdx.x); key < M::kKeys)
@@ -197,11 +199,13 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 8 / kWarps)
       params.pool.table.is_float8 ? gather.template operator()<8>()
                                   : gather.template operator()<16>();
     } else {
+      const int count = keys_end() - first;
       CopyTiles<Rows, M::kKeys, M::kThreads, Side::kKeys>(
-          first, {{{p, array, m.heads[is_value]}, to}}, [&](int key) {
-            return (key < keys.end - first) & (!is_value || IsUsed<kGeneral>(p, m, key));
-          });
+          first, {{{p, array, m.heads[is_value]}, to}},
+          [&](int key) { return (key < count) & (!is_value || IsUsed<kGeneral>(p, m, key)); });
       if (!is_value && threadIdx.x < M::kKeys) CopyKeyScalars<kGeneral>(p, first, m);
+      if (!is_value && has_bias)
+        PrefetchBias(p, m.tile, m.tile.first + ptx::Opaque(threadIdx.x), first);
     }
   };
   const auto finish_copy = [&](char* to) {
@@ -217,6 +221,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 8 / kWarps)
   }
   if (kPaged) locate(tile.sequence, keys.begin);
   if (threadIdx.x == 0) m.tile = tile, m.window = window;
+  if (kGeneral && threadIdx.x == 0) m.general.keys_end = keys.end;
   __syncthreads();  // These are written.
   copy(/*is_value=*/false, keys.begin);
 
@@ -242,18 +247,28 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 8 / kWarps)
       ptx::LoadMatrices(held[step], QueryRows::Along(own, 32 * step));
   }
   RowGroup<Mma> rows[M::kOwnGroups];
-  for (int first = keys.begin; first < keys.end; first += M::kKeys) {
+  for (int first = keys.begin; first < keys_end(); first += M::kKeys) {
     finish_copy(m.key);
     __syncthreads();  // The keys have landed, and the last values have been read.
     copy(/*is_value=*/true, first);
     if (kPaged) locate(m.tile.sequence, first + M::kKeys);
     Scores s[M::kOwnGroups][M::kGroups];
     uint32_t weights[M::kOwnGroups][M::kGroups][4];
+    // Beside the sums of larger heads, the registers hold the bias of only 16 rows at a time.
+    constexpr bool kFetchesAhead = Mma::kWidth <= 64;
+    WideBias<Side::kQueries, M::kGroups> biases[M::kOwnGroups];
+#pragma unroll
+    for (int i = 0; kFetchesAhead && has_bias && i < M::kOwnGroups; ++i)
+      biases[i].Fetch(p, place_of(i), first);
     MultiplyScores<Mma, M>(s, held, m.query + local * QueryRows::kPitch, m.key);
 #pragma unroll
     for (int i = 0; i < M::kOwnGroups; ++i) {
       if (kPaged) params.pool.ScaleScores(s[i], m.pool.scales[0]);
       params.logits.template Transform<false>(s[i], m.tile.sequence);
+      if (has_bias) {
+        if (!kFetchesAhead) biases[i].Fetch(p, place_of(i), first);
+        biases[i].AddTo(p, params.logits, s[i]);
+      }
       if (!IsUnmasked(m.unmasked[local / kWarpRows], first, M::kKeys))
         HideAtEdges<Side::kQueries, kGeneral>(p, m.window, place_of(i), !kPaged && p.query_ids,
                                               id_of, s[i], first, m.key_ids);
@@ -271,7 +286,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 8 / kWarps)
     }
     finish_copy(m.value);
     __syncthreads();  // The values have landed, and the keys have been read.
-    if (first + M::kKeys < keys.end) copy(/*is_value=*/false, first + M::kKeys);
+    if (first + M::kKeys < keys_end()) copy(/*is_value=*/false, first + M::kKeys);
     AddValues(rows, weights, m.value);
   }
   ptx::CommitCopies(), ptx::WaitForCopies();  // With no keys, the first are still in flight.

@@ -4,6 +4,7 @@
 
 #include "attention/slopes.cuh"
 #include "attention/sm80/one_pass_memory.cuh"
+#include "attention/sm80/wide_bias.cuh"
 
 namespace jax_ops::attention::one_pass {
 
@@ -67,6 +68,9 @@ class WarpKeys {
     int groups[kGroups];
 #pragma unroll
     for (int g = 0; g < kGroups; ++g) groups[g] = g * Mma::kGroupBytes;
+    const bool has_bias = kGeneral && p.bias.whole.data;
+    WideBias<Side::kKeys, kGroups> bias;
+    if (has_bias) bias.Fetch(p, m_.job.PlaceOf(First(warp_)), first_row);
     Scores s[kGroups], grad[kGroups];
     Mma::template RowProducts<Side::kKeys>(s, key_, stage.query, groups);
     Mma::template RowProducts<Side::kKeys>(grad, value_, stage.out_grad, groups);
@@ -81,14 +85,17 @@ class WarpKeys {
         grad[g][j][i] = 0, dropped |= Steps::BitOf(g, j, i);
       });
     }
-    SoftmaxBackward<false, Side::kKeys>(
+    SoftmaxBackward<false, Side::kKeys, kGeneral>(
         p, params_.logits, rows, s, grad,
         [&] {
           if (!IsUnmasked(m_.unmasked[warp_], first_row, kRows))
             Hide<kGeneral>(p, m_, First(warp_), s, first_row, stage.ids);
         },
         [&](int g, int j, int i) { return ColumnScalar(stage.shift + 16 * g, j, i); },
-        [&](int g, int j, int i) { return ColumnScalar(stage.delta + 16 * g, j, i); });
+        [&](int g, int j, int i) { return ColumnScalar(stage.delta + 16 * g, j, i); },
+        [&] {
+          if (has_bias) bias.AddTo(p, params_.logits, s);
+        });
     if (has_dropout) Steps::Fill(s, dropped, 0);
 #pragma unroll
     for (int g = 0; g < kGroups; ++g) {
@@ -211,9 +218,19 @@ class PairKeys {
                        first_row, stage.ids + 16 * g);
       }
     };
-    StartSlopes<Side::kKeys>(
+    const bool has_bias = kGeneral && p.bias.whole.data;
+    const auto add_bias = [&] {
+      if (!has_bias) return;
+      WideBias<Side::kKeys, 1> biases[2];
+#pragma unroll
+      for (int k = 0; k < 2; ++k)
+        biases[k].Fetch(p, m_.job.PlaceOf(First(warp_) + 16 * k), first_row);
+#pragma unroll
+      for (int k = 0; k < 2; ++k) biases[k].AddTo(p, params_.logits, s + k);
+    };
+    StartSlopes<Side::kKeys, kGeneral>(
         p, params_.logits, rows, s, [&] { return SlopesOf(g); }, hide,
-        [&](int, int j, int i) { return ColumnScalar(stage.shift + 16 * g, j, i); });
+        [&](int, int j, int i) { return ColumnScalar(stage.shift + 16 * g, j, i); }, add_bias);
     StoreSlopes(params_.logits, SlopesOf(g), s);
     ptx::ArriveAt(1 + SlotOf(g), 2 * kWarpSize);
     if (HasDropout()) Drop(s, half, g);

@@ -69,6 +69,7 @@ __global__ void __launch_bounds__(kThreads) OpenKernel(const __grid_constant__ P
     if (p.may_have_unused && Ranges<Side::kQueries>(tile.sequence).IsUnused(p, tile.first + row))
       dot = 0;
     if (p.lse_grad) dot -= p.lse_grad[index];
+    if (p.query_pass == QueryPass::kGradientOnly) dot = p.delta[index];
     p.delta[index] = dot;
   }
   tile.sums->statistics[row] = shift, tile.sums->statistics[capacity + row] = dot;

@@ -88,10 +88,11 @@ struct WarpMma {
   }
 
   // The left operand of RowProducts.
-  class OwnRows {
+  template <typename Rows>
+  class LeftRows {
    public:
     __device__ void Load(const char* group) {
-      address_ = LaneOfRows<Own>(group);
+      address_ = LaneOfRows<Rows>(group);
       if constexpr (kResident) {
 #pragma unroll
         for (int step = 0; step < kSteps; ++step) Read(step, fragments_[step]);
@@ -109,13 +110,14 @@ struct WarpMma {
 
    private:
     __device__ void Read(int step, uint32_t (&a)[4]) const {
-      ptx::LoadMatrices(a, address_ + step * 32);
+      ptx::LoadMatrices(a, Rows::Along(address_, step * 32));
       RoundIfTf32(a);
     }
 
     ptx::SharedAddress address_;
     uint32_t fragments_[kResident ? kSteps : 1][4];
   };
+  using OwnRows = LeftRows<Own>;
 
   // s[g] = own * transpose(the group at ring + slots[g]).
   template <Side kOwn,
@@ -123,7 +125,7 @@ struct WarpMma {
                            : kLean   ? 2
                                      : 4),
             int kGroups>
-  __device__ static void RowProducts(Scores (&s)[kGroups], const OwnRows& own, const char* ring,
+  __device__ static void RowProducts(Scores (&s)[kGroups], const auto& own, const char* ring,
                                      const int (&slots)[kGroups]) {
     const ptx::SharedAddress row = LaneOfColumns(ring);
     memset(s, 0, sizeof(s));
