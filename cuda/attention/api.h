@@ -110,6 +110,10 @@ struct AttentionArgs {
   // Workspace, [batch, kv_heads, summed_tiles_per_head()], or null for two passes.
   void* tile_sums;
   void *visits, *visit_spans;  // Workspace, which one pass needs with ids or ranges.
+  // Where the bias has too few tiles to fill the GPU, `bias_splits` blocks divide the sequences
+  // that share each. A second kernel adds up their sums.
+  float* split_bias_grads;  // Workspace, [bias_splits] arrays like bias_grad.
+  int64_t bias_splits = 1;
   // Last: a lone word here puts Problem's first divisor where one load takes its two constants.
   QueryPass query_pass = QueryPass::kWhole;
 
@@ -136,6 +140,10 @@ struct AttentionArgs {
   // Only `out` tells the width of 8-bit values.
   int head_size() const {
     return std::max({query.row_bytes, value.row_bytes, out.row_bytes}) / SizeOf(type);
+  }
+  // Of the bias and its gradient, over the whole batch.
+  __host__ __device__ int64_t bias_elements() const {
+    return batch / bias.whole.repeat * bias.size;
   }
   bool ChangesWeights() const { return bias.whole.data || dropout_rate; }
   // Causal self-attention with no window.
@@ -184,6 +192,8 @@ struct AttentionWorkspace {
   bool has_id_bounds, has_tile_sums, has_mask_tiles, draws_runs;
 };
 
+// Where so many `sequences` share each part of the bias.
+int CountBiasSplits(const AttentionArgs& args, int sequences, const Device& device);
 AttentionWorkspace PlanAttentionWorkspace(const AttentionArgs& args, const Device& device);
 // Null where the kernels are faster.
 const char* WhyXlaIsFaster(const AttentionArgs& args, const Device& device);

@@ -2,6 +2,7 @@
 //
 // A block owns one tile of the bias, and keeps its sums in registers while it goes through the
 // sequences, heads and queries that share it, in order. It runs after the pass that writes delta.
+// With `bias_splits`, it takes only a share of the sequences.
 #pragma once
 
 #include <utility>
@@ -27,6 +28,7 @@ struct BiasUse {
 struct BiasTiling {
   int tokens, keys, keys_in_step;
   int owned_heads, token_tiles, key_tiles;
+  Shares sequences;
   int64_t blocks;
 
   BiasTiling(const AttentionArgs& args, int tokens, int keys, int in_step = 1)
@@ -36,7 +38,9 @@ struct BiasTiling {
         owned_heads(args.bias.head_stride ? args.kv_heads * args.group : 1),
         token_tiles(args.bias.token_stride ? CeilDiv(args.queries, tokens) : 1),
         key_tiles(CeilDiv(args.keys, keys_in_step) * in_step),
-        blocks(args.batch / args.bias.whole.repeat * owned_heads * token_tiles * key_tiles) {}
+        sequences(args.bias.whole.repeat, args.bias_splits),
+        blocks(args.batch / args.bias.whole.repeat * args.bias_splits * owned_heads * token_tiles *
+               key_tiles) {}
 };
 
 // The block's tile.
@@ -51,7 +55,7 @@ class BiasTile {
     };
     first_key = take(tiling.key_tiles) * tiling.keys;
     first_token = take(tiling.token_tiles) * tiling.tokens;
-    first_head_ = take(tiling.owned_heads), owner_ = rest;
+    first_head_ = take(tiling.owned_heads), split_ = take(p.bias_splits), owner_ = rest;
   }
 
   __device__ BiasUse FirstUse() const {
@@ -61,11 +65,12 @@ class BiasTile {
   // Leaves out the uses whose ranges miss all the tiles that are in step. A whole warp calls this.
   template <typename Visit>
   __device__ void ForEachUse(Visit visit) const {
-    const int sequences = p_.bias.whole.repeat;
+    const Range share = tiling_.sequences.Of(split_);
+    const int first = owner_ * p_.bias.whole.repeat;
     const int heads = p_.bias.head_stride ? 1 : p_.kv_heads * p_.group;
     const int last_token = p_.bias.token_stride ? first_token : p_.queries - 1;
     const int key = first_key & -tiling_.keys_in_step;
-    for (int sequence = owner_ * sequences; sequence < (owner_ + 1) * sequences; ++sequence) {
+    for (int sequence = first + share.begin; sequence < first + share.end; ++sequence) {
       for (int token = first_token; token <= last_token; token += tiling_.tokens) {
         const Range met =
             Ranges<Side::kQueries>(sequence).Union(p_, token * p_.group, tiling_.tokens * p_.group);
@@ -87,7 +92,9 @@ class BiasTile {
 
   // Where the keys of the tile's first token start.
   __device__ float* Gradient() const {
-    return p_.bias_grad + owner_ * p_.bias.size + p_.bias.Offset(first_head_, first_token);
+    float* const whole =
+        p_.bias_splits > 1 ? p_.split_bias_grads + split_ * p_.bias_elements() : p_.bias_grad;
+    return whole + owner_ * p_.bias.size + p_.bias.Offset(first_head_, first_token);
   }
 
  private:
@@ -98,7 +105,7 @@ class BiasTile {
 
   const Problem& p_;
   const BiasTiling& tiling_;
-  int first_head_, owner_;
+  int first_head_, split_, owner_;
 };
 
 // What the other passes have left for a row.
@@ -109,8 +116,7 @@ struct alignas(16) BiasRow {
   BiasRow() = default;
   __device__ BiasRow(const Problem& p, const BiasUse& use, int local) {
     const int64_t row = IndexOf(p, use, local);
-    denominator = p.denominators ? p.denominators[row] : Denominator{BackwardShift(p.lse[row]), 1};
-    delta = p.delta[row];
+    denominator = p.denominators[row], delta = p.delta[row];
   }
 
   __device__ static int64_t IndexOf(const Problem& p, const BiasUse& use, int local) {
@@ -169,6 +175,16 @@ class BiasSums {
       // Unused rows may have held NaN.
       if (s[g][j][i] != 0)
         sums[g][j][i] += s[g][j][i] * norms[i / 2] * (grad[g][j][i] - rows[i / 2].delta);
+    });
+  }
+
+  // For a bias with a row for each query.
+  __device__ void Store(const BiasTile& tile) const {
+    float* const gradient = tile.Gradient();
+    ForEachSum<kGroups>([&](int g, int j, int i) {
+      const int token = LocalToken(i / 2), key = first_key_ + ColumnOf(g, j, i);
+      if (tile.first_token + token < p_.queries && key < p_.keys)
+        gradient[token * p_.bias.token_stride + key] = sums[g][j][i];
     });
   }
 

@@ -181,6 +181,19 @@ void TakeWorkspace(Call& call, AttentionArgs& args, bool decodes = false) {
     args.splits = std::min(wanted.splits, call.SmallExtent('p'));
 }
 
+// A plan does not see which sequences share the bias, so it asks for what all of them would need.
+void TakeBiasWorkspace(Call& call, AttentionArgs& args) {
+  const bool has_work = call.is_valid() && args.bias_grad && args.batch > 0;
+  const int most = has_work ? CountBiasSplits(args, args.batch, call.device()) : 1;
+  const Extent words{'c', has_work ? CeilDiv(most * args.bias.size, args.batch) : 1};
+  args.split_bias_grads = static_cast<float*>(
+      call.Workspace("split_bias_grads", "c", DType::kFloat32, most > 1, {UpTo(words)}));
+  if (!args.split_bias_grads) return;
+  args.bias_splits =
+      std::clamp<int64_t>(args.batch * call.extent('c') / args.bias_elements(), 1,
+                          CountBiasSplits(args, args.bias.whole.repeat, call.device()));
+}
+
 // Returns whether the call can decode: a program that was saved without the workspace may have
 // brought that of the splits instead.
 bool TakeDecodeWorkspace(Call& call, DecodeArgs& args, bool suits) {
@@ -293,10 +306,11 @@ Status AttentionBackward(Call& call) {
                           DType::kFloat32, args.bias.whole));
     call.Require(!args.bias_grad || call.extent('j') == args.keys,
                  "a bias with a gradient must have every key");
+    call.Require(!args.bias_grad || args.denominators, "a bias's gradient needs the denominators");
   }
   call.Require(AreAligned(16, args.query_grad.data, args.key_grad.data, args.value_grad.data),
                "the gradients must be aligned to 16 bytes");
-  TakeWorkspace(call, args);
+  TakeWorkspace(call, args), TakeBiasWorkspace(call, args);
   return call.Launch(LaunchAttentionBackward, args);
 }
 

@@ -55,6 +55,7 @@ __device__ inline uint32_t MaskTileAt(const Problem& p, int sequence, Range rows
 // Of all those pairs, if each side lies in at most two blocks. A whole warp calls this.
 template <Side kOwn>
 __device__ uint32_t MaskContents(const Problem& p, int sequence, Range own, Range streamed) {
+  if (!p.mask_tiles) return kSomeVisible | kSomeHidden;
   const Range rows = kOwn == Side::kQueries ? own : streamed,
               keys = kOwn == Side::kQueries ? streamed : own;
   return __reduce_or_sync(kAllLanes, MaskTileAt(p, sequence, rows, keys, ptx::Opaque(LaneIndex())));

@@ -21,7 +21,10 @@ cudaError_t LaunchQueryGrad(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchKeyValueGrad(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchQueryGradInPairs(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchKeyValueGradInPairs(const AttentionArgs& args, const Queue& queue);
+// A block's tile in the next, for 16-bit heads up to 128, and in LaunchHopperBiasGrad.
+inline constexpr int kBiasTileTokens = 128, kBiasTileKeys = 64;
 cudaError_t LaunchBiasGrad(const AttentionArgs& args, const Queue& queue);
+cudaError_t LaunchSumBiasSplits(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchIdBounds(const AttentionArgs& args, const Queue& queue);
 cudaError_t LaunchMaskTiles(const AttentionArgs& args, const Queue& queue);
 

@@ -42,8 +42,10 @@ bool IsWide(const AttentionArgs& args) {
   const bool has_form = !args.IsGeneral() || CanChangeWeightsOfTiles(args);
   // Of small heads, mainloop.cuh keeps more of a sliding window in its ring.
   const bool is_kept = args.head_size() <= 64 && WindowSize(args) < args.keys;
+  // And each pair's bias costs as much in the unused part of a tile.
+  const bool needs_more = is_kept || args.bias.whole.data;
   return FitsTiles(args) && has_form && args.rows() > 64 &&
-         WindowSize(args) >= kLeastWideWindow * (is_kept ? 2 : 1);
+         WindowSize(args) >= kLeastWideWindow * (needs_more ? 2 : 1);
 }
 
 bool RunsOnHopper(const AttentionArgs& args, const Device& device) {
@@ -158,7 +160,17 @@ cudaError_t LaunchOnePass(Launcher open, Launcher pass, const AttentionArgs& arg
       queue);
 }
 
-// All but the bias's.
+// These two take every gradient but the bias's.
+inline cudaError_t LaunchHopperPasses(const AttentionArgs& args, const Queue& queue) {
+  if (HasKeyOrValueGrad(args) && !RefinesDelta(args) && !args.IsGeneral() &&
+      FitsHopperNarrowBackward(args, queue.device))
+    return LaunchHopperNarrowBackward(args, queue);
+  if (args.tile_sums)
+    return LaunchOnePass(LaunchOpenSums, LaunchHopperOnePassBackward, args, queue);
+  if (const cudaError_t error = LaunchSummaries(args, queue)) return error;
+  return LaunchTwoPasses(LaunchHopperQueryGrad, LaunchHopperKeyValueGrad, args, queue);
+}
+
 cudaError_t LaunchPortablePasses(const AttentionArgs& args, const Queue& queue) {
   if (args.tile_sums) {
     AttentionArgs rest = args;
@@ -185,6 +197,17 @@ bool attention::SuitsLongTiles(const AttentionArgs& args) {
 // Long documents' sums would overflow L2, and their blocks seldom queue.
 int attention::LeastSectionHeads(const AttentionArgs& args) {
   return args.visits && args.keys > kLongestShortPacking ? 4 : 8;
+}
+
+// For about four of the usual blocks to a multiprocessor, each with enough sequences to repay it.
+int CountBiasSplits(const AttentionArgs& args, int sequences, const Device& device) {
+  constexpr int kLeastSequences = 4;
+  const int64_t rows = args.bias.token_stride ? args.queries : 1;
+  const int64_t matrices = args.bias.size / (rows * args.keys) * (args.batch / sequences);
+  const int64_t blocks =
+      matrices * CeilDiv(rows, kBiasTileTokens) * CeilDiv(args.keys, kBiasTileKeys);
+  return std::max(std::min<int>(4 * device.multiprocessors / blocks, sequences / kLeastSequences),
+                  1);
 }
 
 AttentionWorkspace PlanAttentionWorkspace(const AttentionArgs& args, const Device& device) {
@@ -254,23 +277,16 @@ cudaError_t LaunchAttentionForward(const AttentionArgs& args, const Queue& queue
 }
 
 cudaError_t LaunchAttentionBackward(const AttentionArgs& args, const Queue& queue) {
+  Launcher passes = LaunchPortablePasses, bias_grad = LaunchBiasGrad;
   if constexpr (kHasHopperKernels) {
     if (RunsOnHopper(args, queue.device)) {
-      if (HasKeyOrValueGrad(args) && !RefinesDelta(args) && !args.IsGeneral() &&
-          FitsHopperNarrowBackward(args, queue.device))
-        return LaunchHopperNarrowBackward(args, queue);
-      if (args.tile_sums)
-        return LaunchOnePass(LaunchOpenSums, LaunchHopperOnePassBackward, args, queue);
-      if (const cudaError_t error = LaunchSummaries(args, queue)) return error;
-      const cudaError_t error =
-          LaunchTwoPasses(LaunchHopperQueryGrad, LaunchHopperKeyValueGrad, args, queue);
-      if (error || !args.bias_grad) return error;
-      const bool has_rows = args.bias.token_stride && args.denominators;
-      return (has_rows ? LaunchHopperBiasGrad : LaunchBiasGrad)(args, queue);
+      passes = LaunchHopperPasses;
+      if (args.bias.token_stride) bias_grad = LaunchHopperBiasGrad;
     }
   }
-  return LaunchInTurn({LaunchPortablePasses, args.bias_grad ? LaunchBiasGrad : nullptr}, args,
-                      queue);
+  return LaunchInTurn({passes, args.bias_grad ? bias_grad : nullptr,
+                       args.bias_splits > 1 ? LaunchSumBiasSplits : nullptr},
+                      args, queue);
 }
 
 }  // namespace jax_ops

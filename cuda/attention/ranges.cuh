@@ -25,6 +25,12 @@ class Ranges {
     return __any_sync(kAllLanes, any);
   }
 
+  // Of a warp's 16 indices. Each lane reads only its own two, as in Of.
+  __device__ bool HasHoles(const Problem& p, const Place& place) const {
+    const auto at = [&](int half) { return ReachOf(p, TokenOf(p, place.Index(half))).has_holes; };
+    return p.key_ranges && __any_sync(kAllLanes, at(0) | at(1));
+  }
+
   __device__ Ranges<Other(kOwn)> Reversed() const { return Ranges<Other(kOwn)>(sequence_); }
 
   __device__ bool MeetsNothing(const Problem& p, int token) const {

@@ -165,6 +165,7 @@ PROGRAMS = {
     "attention-tile-records-128": attention(70, 1100, (3, 1), 72, "float16", **WIDE),
     "attention-mask": Program(partial(general, (9, 9)), [(2, 9, 2, 8), (2, 9, 9)]),
     "attention-mask-by-head": Program(partial(general, (2, 9, 9)), [(2, 9, 2, 8), (9, 9)]),
+    "attention-split-bias-grads": Program(partial(general, (9, 9)), [(9, 9, 2, 8), (2, 9, 9)]),
     "attention-odd-seeds": Program(
         partial(general, (80, 80)), [(1, 80, 2, 16), (80, 80)], "float16", constants=1
     ),

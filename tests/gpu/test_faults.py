@@ -144,8 +144,8 @@ CASES = {
     ),
     "attention-wide-bias": (
         jax_ops.dot_product_attention,
-        [(2, 150, 2, 128), *[(2, 197, 2, 128)] * 2, (2, 150, 197)],
-        "BiasGrad",
+        [(9, 150, 2, 128), *[(9, 261, 2, 128)] * 2, (2, 150, 261)],
+        "SumSplits",
     ),
     "attention-decode": attention(
         128, "JoinPieces", 1, 20000, window=(None, 0), query_offset=19000

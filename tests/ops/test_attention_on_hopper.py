@@ -9,7 +9,7 @@ from attention_oracle import check
 from harness import assert_same_bits, kernel_results, random, with_gradients
 from test_attention_ranges import test_huge_scores as check_huge_scores
 from test_dot_product_attention import check as check_every_option
-from test_dot_product_attention import coin
+from test_dot_product_attention import check_splits, coin
 
 import jax_ops
 
@@ -170,6 +170,12 @@ def test_a_mask_a_bias_and_dropout(planned):
 def test_a_bias_that_many_sequences_share(queries, keys, size, options, planned):
     """Its gradient's ring goes round, and the last cluster has one block with no keys."""
     check_every_option(queries, keys, batch=5, heads=(2, 2), size=size, **options)
+    assert "sm90/bias_grad" in planned
+
+
+def test_blocks_divide_the_sequences_that_share_a_small_bias(planned):
+    check_every_option(70, batch=9, heads=(2, 2), size=8, bias=(2, 70, 70))
+    check_splits()
     assert "sm90/bias_grad" in planned
 
 

@@ -79,8 +79,8 @@ def test_the_general_form(name, size, dtype, planned):
         # Rows of 264 keys are whole pieces of 16 bytes, and are loaded in pairs.
         "keys, shape, bias_type": [
             (264, (3, 150, 264), "bfloat16"), (264, (2, 1, 150, 264), "float16"),
-            (264, (150, 264), "float32"), (197, (2, 3, 150, 197), "float16"),
-            (197, (3, 1, 197), "float32"), (197, (150, 197), "bfloat16"),
+            (264, (150, 264), "float32"), (261, (2, 3, 150, 261), "float16"),
+            (261, (3, 1, 261), "float32"), (261, (150, 261), "bfloat16"),
             (264, (3, 150, 1), "bfloat16"),
         ],
         "size, heads, dtype": [(40, (3, 1), "bfloat16"), (128, (3, 3), "float16")],
@@ -94,10 +94,10 @@ def test_a_bias(keys, shape, bias_type, size, heads, dtype, planned):
 
 @pytest.mark.parametrize("size", [8, 72])
 def test_a_bias_that_is_large_or_masks(size, planned):
-    bias = 2.0 ** np.arange(-1, 1)[:, None, None] * (5000 + KEY[:, :200])
-    bias = np.where(coin(7, (90, 200)) & (ROW[:, None] != 3), bias, -np.inf)
+    bias = 2.0 ** np.arange(-1, 1)[:, None, None] * (5000 + KEY[:, :300])
+    bias = np.where(coin(7, (90, 300)) & (ROW[:, None] != 3), bias, -np.inf)
     options = {"bias": bias, "bias_type": "float32", "learned_sinks": True}
-    check_general(90, 200, batch=1, heads=(2, 1), size=size, dtype="float16", **options)
+    check_general(90, 300, batch=1, heads=(2, 1), size=size, dtype="float16", **options)
     assert planned >= {"sm80/forward_wide", "sm80/backward_one_pass"}
 
 

@@ -7,7 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from attention_oracle import dense, visibility
-from harness import HAS_GPU, assert_accurate, assert_close, random, results_on, with_gradients
+from harness import (
+    HAS_GPU,
+    assert_accurate,
+    assert_close,
+    assert_same_bits,
+    kernel_results,
+    random,
+    results_on,
+    with_gradients,
+)
 from operator_table import assert_trees_close
 from test_attention import TYPES, documents
 
@@ -161,6 +170,25 @@ def test_ranges_against_brute_force(seed):
 )
 def test_a_bias_of_any_shape(shape):
     check(70, 90, bias=shape, dtype="float32", precision="highest", sinks=random(3, (4,)))
+
+
+def check_splits():
+    """For each of two biases, blocks take five sequences and four, and their sums are added."""
+    x, bias = random(0, (2, 9, 70, 1, 8), "bfloat16"), random(1, (2, 70, 70))
+
+    @jax.vmap
+    def gradient(x, bias):
+        attend = functools.partial(jax_ops.dot_product_attention, x, x, x, implementation="cuda")
+        return jax.grad(lambda b: attend(b).sum())(bias)
+
+    whole, first, second = (kernel_results(gradient, y, bias) for y in (x, x[:, :5], x[:, 5:]))
+    assert_same_bits(whole, np.add(first, second))
+
+
+def test_blocks_divide_the_sequences_that_share_a_small_bias():
+    options = {"bias": (2, 49, 49), "key_value_seq_lengths": np.arange(14) * 4}
+    check(49, batch=14, heads=(2, 1), size=8, **options)
+    check_splits()
 
 
 @pytest.mark.parametrize("bias_type", ["float16", "float32"])

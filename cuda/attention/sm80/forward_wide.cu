@@ -42,7 +42,7 @@ struct Memory {
   int32_t key_ids[kKeys];
   struct {
     uint32_t key_seeds[kGeneral ? kKeys : 1], row_seeds[kGeneral ? kRows : 1], drop_limit;
-    int32_t range_ends[kGeneral ? kKeys : 1], keys_end;
+    int32_t range_ends[kGeneral ? kKeys : 1];
   } general;
   struct {
     int32_t places[2][kPaged ? kKeys : 1];  // By the tile's parity. Negative for none.
@@ -178,7 +178,6 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 8 / kWarps)
   using QueryRows = typename M::QueryRows;
   CopyQueries(p, tile, m);
   const Range keys = params.FindStream(window, tile);
-  const auto keys_end = [&] { return kGeneral ? Uniform(m.general.keys_end) : keys.end; };
   const auto places_of = [&](unsigned first) { return m.pool.places[first / M::kKeys % 2]; };
   const auto locate = [&](const int& sequence, int first) {
     if (const int key = ptx::Opaque(threadIdx.x); key < M::kKeys)
@@ -199,10 +198,10 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 8 / kWarps)
       params.pool.table.is_float8 ? gather.template operator()<8>()
                                   : gather.template operator()<16>();
     } else {
-      const int count = keys_end() - first;
       CopyTiles<Rows, M::kKeys, M::kThreads, Side::kKeys>(
-          first, {{{p, array, m.heads[is_value]}, to}},
-          [&](int key) { return (key < count) & (!is_value || IsUsed<kGeneral>(p, m, key)); });
+          first, {{{p, array, m.heads[is_value]}, to}}, [&](int key) {
+            return (key < keys.end - first) & (!is_value || IsUsed<kGeneral>(p, m, key));
+          });
       if (!is_value && threadIdx.x < M::kKeys) CopyKeyScalars<kGeneral>(p, first, m);
       if (!is_value && has_bias)
         PrefetchBias(p, m.tile, m.tile.first + ptx::Opaque(threadIdx.x), first);
@@ -221,7 +220,6 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 8 / kWarps)
   }
   if (kPaged) locate(tile.sequence, keys.begin);
   if (threadIdx.x == 0) m.tile = tile, m.window = window;
-  if (kGeneral && threadIdx.x == 0) m.general.keys_end = keys.end;
   __syncthreads();  // These are written.
   copy(/*is_value=*/false, keys.begin);
 
@@ -247,27 +245,21 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 8 / kWarps)
       ptx::LoadMatrices(held[step], QueryRows::Along(own, 32 * step));
   }
   RowGroup<Mma> rows[M::kOwnGroups];
-  for (int first = keys.begin; first < keys_end(); first += M::kKeys) {
+  for (int first = keys.begin; first < keys.end; first += M::kKeys) {
     finish_copy(m.key);
     __syncthreads();  // The keys have landed, and the last values have been read.
     copy(/*is_value=*/true, first);
     if (kPaged) locate(m.tile.sequence, first + M::kKeys);
     Scores s[M::kOwnGroups][M::kGroups];
     uint32_t weights[M::kOwnGroups][M::kGroups][4];
-    // Beside the sums of larger heads, the registers hold the bias of only 16 rows at a time.
-    constexpr bool kFetchesAhead = Mma::kWidth <= 64;
-    WideBias<Side::kQueries, M::kGroups> biases[M::kOwnGroups];
-#pragma unroll
-    for (int i = 0; kFetchesAhead && has_bias && i < M::kOwnGroups; ++i)
-      biases[i].Fetch(p, place_of(i), first);
     MultiplyScores<Mma, M>(s, held, m.query + local * QueryRows::kPitch, m.key);
 #pragma unroll
     for (int i = 0; i < M::kOwnGroups; ++i) {
       if (kPaged) params.pool.ScaleScores(s[i], m.pool.scales[0]);
       params.logits.template Transform<false>(s[i], m.tile.sequence);
       if (has_bias) {
-        if (!kFetchesAhead) biases[i].Fetch(p, place_of(i), first);
-        biases[i].AddTo(p, params.logits, s[i]);
+        WideBias<Side::kQueries, M::kGroups> bias;
+        bias.Fetch(p, place_of(i), first), bias.AddTo(p, params.logits, s[i]);
       }
       if (!IsUnmasked(m.unmasked[local / kWarpRows], first, M::kKeys))
         HideAtEdges<Side::kQueries, kGeneral>(p, m.window, place_of(i), !kPaged && p.query_ids,
@@ -286,7 +278,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 8 / kWarps)
     }
     finish_copy(m.value);
     __syncthreads();  // The values have landed, and the keys have been read.
-    if (first + M::kKeys < keys_end()) copy(/*is_value=*/false, first + M::kKeys);
+    if (first + M::kKeys < keys.end) copy(/*is_value=*/false, first + M::kKeys);
     AddValues(rows, weights, m.value);
   }
   ptx::CommitCopies(), ptx::WaitForCopies();  // With no keys, the first are still in flight.

@@ -49,10 +49,8 @@ __device__ auto FindUsed(const Problem& p, const int& sequence, int first, Range
 
 template <Side kOwn, int kGroups>
 __device__ void HideHoles(const Problem& p, const Place& place, Scores (&s)[kGroups], int first) {
-  const uint32_t contents =
-      p.mask_tiles ? MaskContents<kOwn>(p, place.sequence, {place.first, place.first + 16},
-                                        {first, first + 16 * kGroups})
-                   : kSomeVisible | kSomeHidden;
+  const uint32_t contents = MaskContents<kOwn>(p, place.sequence, {place.first, place.first + 16},
+                                               {first, first + 16 * kGroups});
   uint32_t holes = contents & kSomeVisible ? 0 : ~0u;
 #pragma unroll 1  // For the registers' sake.
   for (int g = 0; contents == (kSomeVisible | kSomeHidden) && g < kGroups; ++g) {
@@ -63,6 +61,12 @@ __device__ void HideHoles(const Problem& p, const Place& place, Scores (&s)[kGro
   Pairs<kOwn, kGroups>::Fill(s, holes, -kInfinity<float>);
 }
 
+// Has a Mask compare every score, which takes less time than to intersect ranges.
+template <Side kOwn>
+struct UnintersectedRanges : Ranges<kOwn> {
+  __device__ Range Intersection(const Problem&, int, int) const { return {0, 0}; }
+};
+
 // Masks a warp's scores from streamed index `first` on, and hides all of an own index past the end.
 // The first five are Mask's. To spare registers this makes a Mask each time,
 // so ask IsUnmasked first.
@@ -70,12 +74,15 @@ template <Side kOwn, bool kGeneral, int kGroups>
 __device__ void HideAtEdges(const Problem& p, const WindowOf<kOwn, kGeneral>& window,
                             const Place& place, bool has_ids, auto id_of, Scores (&s)[kGroups],
                             int first, const int32_t* streamed_ids) {
-  if constexpr (kGeneral) {
-    if (window.HasHoles(p, place.first, 16)) HideHoles<kOwn>(p, place, s, first);
-  }
-  Mask<kOwn> mask(p, window, place, has_ids, id_of);
+  using Window = std::conditional_t<kGeneral, UnintersectedRanges<kOwn>, Band<kOwn>>;
+  Mask<kOwn> mask(p, Window{window}, place, has_ids, id_of);
+  [[maybe_unused]] bool has_holes = false;  // Read with the mask's ranges, in one wait.
+  if constexpr (kGeneral) has_holes = window.HasHoles(p, place);
   mask.HideMissing(p, place);
   mask.ApplyToTile(s, first, has_ids, [&] { return streamed_ids; });
+  if constexpr (kGeneral) {
+    if (has_holes) HideHoles<kOwn>(p, place, s, first);
+  }
 }
 
 }  // namespace jax_ops::attention

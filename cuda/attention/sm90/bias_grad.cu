@@ -121,11 +121,7 @@ __device__ void Compute(const Params& params, const BiasTile& tile, Memory<Mma>&
     if (LaneIndex() < kClusterSize) m.freed[index].ArriveInBlock(LaneIndex());
     sums.Add<false>(use, rows, s, grad);
   }
-  ForEachSum<4>([&](int g, int j, int i) {
-    const int token = sums.LocalToken(i / 2), key = tile.first_key + ColumnOf(g, j, i);
-    if (tile.first_token + token < p.queries && key < p.keys)
-      tile.Gradient()[token * p.bias.token_stride + key] = sums.sums[g][j][i];
-  });
+  sums.Store(tile);
 }
 
 template <typename Mma>

@@ -106,7 +106,6 @@ class PairSteps {
   }
 
   __device__ static uint32_t ContentsOf(const auto& work, Range tile) {
-    if (!work.p.mask_tiles) return kSomeVisible | kSomeHidden;
     return MaskContents<kOwn>(work.p, work.job().sequence, work.OwnIndices(work.job()), tile);
   }
 
