@@ -7,6 +7,7 @@
 
 #include <utility>
 
+#include "attention/id_bounds.cuh"
 #include "attention/pairs.cuh"
 #include "attention/ranges.cuh"
 #include "attention/softmax_backward.cuh"
@@ -62,7 +63,8 @@ class BiasTile {
     return UseOf(owner_ * p_.bias.whole.repeat, first_head_, first_token);
   }
 
-  // Leaves out the uses whose ranges miss all the tiles that are in step. A whole warp calls this.
+  // Leaves out the uses whose ranges or documents miss all the tiles that are in step. A whole warp
+  // calls this.
   template <typename Visit>
   __device__ void ForEachUse(Visit visit) const {
     const Range share = tiling_.sequences.Of(split_);
@@ -70,11 +72,16 @@ class BiasTile {
     const int heads = p_.bias.head_stride ? 1 : p_.kv_heads * p_.group;
     const int last_token = p_.bias.token_stride ? first_token : p_.queries - 1;
     const int key = first_key & -tiling_.keys_in_step;
+    const Range keys{key, key + tiling_.keys_in_step};
     for (int sequence = first + share.begin; sequence < first + share.end; ++sequence) {
       for (int token = first_token; token <= last_token; token += tiling_.tokens) {
+        const Range rows{token * p_.group, (token + tiling_.tokens) * p_.group};
         const Range met =
-            Ranges<Side::kQueries>(sequence).Union(p_, token * p_.group, tiling_.tokens * p_.group);
-        if (met.end <= key || met.begin >= key + tiling_.keys_in_step) continue;
+            Ranges<Side::kQueries>(sequence).Union(p_, rows.begin, rows.end - rows.begin);
+        if (met.end <= keys.begin || met.begin >= keys.end) continue;
+        if (p_.id_bounds && !IdsIn<Side::kQueries>(p_, sequence, rows)
+                                 .Meets(IdsIn<Side::kKeys>(p_, sequence, keys)))
+          continue;
         for (int head = first_head_; head < first_head_ + heads; ++head)
           visit(UseOf(sequence, head, token));
       }

@@ -42,10 +42,8 @@ bool IsWide(const AttentionArgs& args) {
   const bool has_form = !args.IsGeneral() || CanChangeWeightsOfTiles(args);
   // Of small heads, mainloop.cuh keeps more of a sliding window in its ring.
   const bool is_kept = args.head_size() <= 64 && WindowSize(args) < args.keys;
-  // And each pair's bias costs as much in the unused part of a tile.
-  const bool needs_more = is_kept || args.bias.whole.data;
   return FitsTiles(args) && has_form && args.rows() > 64 &&
-         WindowSize(args) >= kLeastWideWindow * (needs_more ? 2 : 1);
+         WindowSize(args) >= kLeastWideWindow * (is_kept ? 2 : 1);
 }
 
 bool RunsOnHopper(const AttentionArgs& args, const Device& device) {
@@ -177,10 +175,11 @@ cudaError_t LaunchPortablePasses(const AttentionArgs& args, const Queue& queue) 
     const cudaError_t error = RefineDelta(LaunchQueryGrad, rest, queue);
     return error ? error : LaunchOnePass(LaunchOpenClearSums, LaunchOnePassBackward, rest, queue);
   }
+  if (const cudaError_t error = LaunchSummaries(args, queue)) return error;
   if (!SuitsPairs(args)) return LaunchTwoPasses(LaunchQueryGrad, LaunchKeyValueGrad, args, queue);
-  return LaunchInTurn({LaunchSummaries, LaunchQueryGradInPairs,
-                       HasKeyOrValueGrad(args) ? LaunchKeyValueGradInPairs : nullptr},
-                      args, queue);
+  return LaunchInTurn(
+      {LaunchQueryGradInPairs, HasKeyOrValueGrad(args) ? LaunchKeyValueGradInPairs : nullptr}, args,
+      queue);
 }
 
 }  // namespace

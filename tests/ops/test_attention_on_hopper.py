@@ -173,6 +173,12 @@ def test_a_bias_that_many_sequences_share(queries, keys, size, options, planned)
     assert "sm90/bias_grad" in planned
 
 
+def test_a_bias_beside_tiles_of_padding(planned):
+    options = {"query_seq_lengths": [20, 140, 0], "key_value_seq_lengths": [264, 70, 130]}
+    check_every_option(150, 264, batch=3, heads=(1, 1), size=8, bias=(150, 264), **options)
+    assert planned >= {"sm80/id_bounds", "sm90/bias_grad"}
+
+
 def test_blocks_divide_the_sequences_that_share_a_small_bias(planned):
     check_every_option(70, batch=9, heads=(2, 2), size=8, bias=(2, 70, 70))
     check_splits()

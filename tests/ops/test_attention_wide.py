@@ -92,6 +92,12 @@ def test_a_bias(keys, shape, bias_type, size, heads, dtype, planned):
     assert planned >= {"sm80/forward_wide", "sm80/backward_one_pass"}
 
 
+def test_a_bias_beside_tiles_of_padding(planned):
+    options = {"query_seq_lengths": [20, 140, 0], "key_value_seq_lengths": [264, 70, 130]}
+    check_general(150, 264, batch=3, heads=(1, 1), size=8, bias=(150, 264), **options)
+    assert planned >= {"sm80/id_bounds", "sm80/bias_grad"}
+
+
 @pytest.mark.parametrize("size", [8, 72])
 def test_a_bias_that_is_large_or_masks(size, planned):
     bias = 2.0 ** np.arange(-1, 1)[:, None, None] * (5000 + KEY[:, :300])

@@ -162,7 +162,8 @@ cudaError_t LaunchSumBiasSplits(const AttentionArgs& args, const Queue& queue) {
 
 cudaError_t LaunchBiasGrad(const AttentionArgs& args, const Queue& queue) {
   return DispatchMma(args, [&]<typename Padded, bool>() {
-    using Mma = typename Padded::Swizzled::template LeanIf<Padded::kExact>;
+    // These would spill.
+    using Mma = typename Padded::Swizzled::template LeanIf<Padded::kExact || Padded::kWidth == 128>;
     using Shape = Block<Mma>;
     const Params params{Problem(args), Logits(args), {args, Shape::kTokens, Shape::kKeys}};
     return Launch("sm80/bias_grad", BiasGradKernel<Mma>,

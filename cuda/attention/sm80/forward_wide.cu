@@ -203,7 +203,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 8 / kWarps)
             return (key < keys.end - first) & (!is_value || IsUsed<kGeneral>(p, m, key));
           });
       if (!is_value && threadIdx.x < M::kKeys) CopyKeyScalars<kGeneral>(p, first, m);
-      if (!is_value && has_bias)
+      if (!is_value && has_bias)  // A thread to a row.
         PrefetchBias(p, m.tile, m.tile.first + ptx::Opaque(threadIdx.x), first);
     }
   };

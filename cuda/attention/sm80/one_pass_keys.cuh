@@ -203,6 +203,15 @@ class PairKeys {
     }
   }
 
+  __device__ void AddBias(Scores (&s)[2], int first_row) const {
+    WideBias<Side::kKeys, 1> biases[2];
+#pragma unroll
+    for (int k = 0; k < 2; ++k)
+      biases[k].Fetch(params_.problem, m_.job.PlaceOf(First(warp_) + 16 * k), first_row);
+#pragma unroll
+    for (int k = 0; k < 2; ++k) biases[k].AddTo(params_.problem, params_.logits, s + k);
+  }
+
   __device__ void ToProbabilities(Scores (&s)[2], int half, int g, int first_row, bool any_large,
                                   uint32_t (&weights)[2][4]) const {
     const Problem& p = params_.problem;
@@ -218,15 +227,8 @@ class PairKeys {
                        first_row, stage.ids + 16 * g);
       }
     };
-    const bool has_bias = kGeneral && p.bias.whole.data;
     const auto add_bias = [&] {
-      if (!has_bias) return;
-      WideBias<Side::kKeys, 1> biases[2];
-#pragma unroll
-      for (int k = 0; k < 2; ++k)
-        biases[k].Fetch(p, m_.job.PlaceOf(First(warp_) + 16 * k), first_row);
-#pragma unroll
-      for (int k = 0; k < 2; ++k) biases[k].AddTo(p, params_.logits, s + k);
+      if (kGeneral && p.bias.whole.data) AddBias(s, first_row);
     };
     StartSlopes<Side::kKeys, kGeneral>(
         p, params_.logits, rows, s, [&] { return SlopesOf(g); }, hide,
