@@ -59,8 +59,8 @@ class Ranges {
       const Range range = OfToken(p, token);
       if (range.begin < range.end) all = {min(all.begin, range.begin), max(all.end, range.end)};
     });
-    const int end = __reduce_max_sync(kAllLanes, all.end);
-    return {min(__reduce_min_sync(kAllLanes, all.begin), end), end};
+    const int end = LaneMax(all.end);  // With __reduce_max_sync, Hopper's forward spills.
+    return {min(-LaneMax(-all.begin), end), end};
   }
 
   __device__ Range Intersection(const Problem& p, int first, int count) const {
