@@ -59,8 +59,12 @@ class Ranges {
       const Range range = OfToken(p, token);
       if (range.begin < range.end) all = {min(all.begin, range.begin), max(all.end, range.end)};
     });
-    const int end = LaneMax(all.end);  // With __reduce_max_sync, Hopper's forward spills.
-    return {min(-LaneMax(-all.begin), end), end};
+#if __CUDA_ARCH__ >= 900  // With the other form, Hopper's scheduling warp spills.
+    all = {-LaneMax(-all.begin), LaneMax(all.end)};
+#else  // After shuffles here, ptxas takes the rest of a wide forward for divergent.
+    all = {__reduce_min_sync(kAllLanes, all.begin), __reduce_max_sync(kAllLanes, all.end)};
+#endif
+    return {min(all.begin, all.end), all.end};
   }
 
   __device__ Range Intersection(const Problem& p, int first, int count) const {

@@ -2,8 +2,8 @@
 //
 // A warp owns 32 rows where the registers allow, so that each read of shared memory feeds twice the
 // products. There is room for one tile of keys and one of values: each is loaded while the other is
-// multiplied. They are contiguous, or with kPaged in a pool. kGeneral takes ranges, a mask, a
-// bias and dropout.
+// multiplied. They are contiguous, or with kPaged in a pool. kGeneral takes ranges, a mask and
+// dropout. kTakesBias adds a bias to those.
 
 #include "attention/kernels.h"
 #include "attention/pool.cuh"
@@ -160,7 +160,7 @@ __device__ void AddValues(RowGroup<Mma> (&rows)[kOwnGroups],
   }
 }
 
-template <typename Mma, int kWarps, bool kPaged, bool kGeneral>
+template <typename Mma, int kWarps, bool kPaged, bool kGeneral, bool kTakesBias>
 __global__ void __launch_bounds__(kWarps* kWarpSize, 8 / kWarps)
     WideForwardKernel(const __grid_constant__ Params<Mma, kWarps> params) {
   using M = Memory<Mma, kWarps, kPaged, kGeneral>;
@@ -168,7 +168,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 8 / kWarps)
   const Problem& p = params.problem;
   const Place tile = params.PlaceOfBlock();
   const WindowOf<Side::kQueries, kGeneral> window(p, tile.sequence);
-  const bool has_dropout = kGeneral && p.dropout_rate, has_bias = kGeneral && p.bias.whole.data;
+  const bool has_dropout = kGeneral && p.dropout_rate, has_bias = kTakesBias && p.bias.whole.data;
   if (const int row = threadIdx.x; has_dropout && row < M::kRows) {
     CopySeed<Side::kQueries>(p, tile.sequence, tile.head, tile.first + row,
                              m.general.row_seeds + row);
@@ -297,8 +297,12 @@ cudaError_t LaunchTiles(const AttentionArgs& args, const Pool& pool, const Queue
           static_assert(sizeof(M) <= kPortableSharedBytes);
           const Params<Mma, kWarps> params{TileParams<Side::kQueries, M::kRows>(args), pool};
           const Grid grid{params.CountBlocks(), kWarps * kWarpSize, sizeof(M)};
-          return Launch("sm80/forward_wide", WideForwardKernel<Mma, kWarps, kPaged, kGeneral>, grid,
-                        queue, params);
+          // With small heads, just to jump over the bias would cost other calls 4%.
+          const auto kernel = args.bias.whole.data
+                                  ? WideForwardKernel<Mma, kWarps, kPaged, kGeneral, kGeneral>
+                                  : WideForwardKernel < Mma,
+                     kWarps, kPaged, kGeneral, kGeneral && (Mma::kWidth > 64) > ;
+          return Launch("sm80/forward_wide", kernel, grid, queue, params);
         };
         // Two blocks hide each other's softmax, where they fit beside the 1 KB that CUDA reserves.
         constexpr size_t kTwoBlocks = 2 * sizeof(Memory<Mma, 4, kPaged, kGeneral>) + 1024;
