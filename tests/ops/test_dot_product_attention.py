@@ -182,7 +182,7 @@ def check_splits():
         return jax.grad(lambda b: attend(b).sum())(bias)
 
     whole, first, second = (kernel_results(gradient, y, bias) for y in (x, x[:, :5], x[:, 5:]))
-    assert_same_bits(whole, np.add(first, second))
+    assert_same_bits(whole, jax.tree.map(np.add, first, second))
 
 
 def test_blocks_divide_the_sequences_that_share_a_small_bias():
