@@ -15,14 +15,13 @@ from jax_ops.bench._case import Case, Function, normal
 
 def portable(case: Case, options: Sequence[str], shape: Mapping[str, Any]) -> Case:
     """FA2 goes without a cap and sinks, which PyTorch's lacks, so it does less work there."""
-    ours, operands = case.ours, list(case.operands)
+    ours: Function = _documents_as_ranges if "ranges" in options else case.ours
+    operands = list(case.operands)
     if "cap" in options:
         ours = functools.partial(ours, logits_soft_cap=50.0)
     if "sinks" in options:
         ours = functools.partial(_with_sinks, ours)
         operands.insert(3, normal(3, (shape["heads"],), "float32"))
-    if "ranges" in options:
-        ours = _documents_as_ranges
 
     starts = None
     if shape.get("documents"):

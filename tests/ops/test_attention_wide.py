@@ -63,9 +63,10 @@ GENERAL = {
         "logits_soft_cap": 3.0,
         "learned_sinks": True,
         "dropout_rate": 0.5,
-        "bias": (2, 3, 90, 530),
     },
 }
+# Up to head size 64, a bias has a forward of its own.
+GENERAL["together-biased"] = GENERAL["together"] | {"bias": (2, 3, 90, 530)}
 
 
 @crossed({"name": list(GENERAL), "size, dtype": [(40, "bfloat16"), (128, "float16")]})
