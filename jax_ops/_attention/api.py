@@ -86,7 +86,9 @@ def dot_product_attention(
         implementation=implementation,
     )
     split = options.split
-    operands = pairs.with_lengths(split, operands, query_seq_lengths, key_value_seq_lengths)
+    options, operands = pairs.with_lengths(
+        options, operands, query_seq_lengths, key_value_seq_lengths
+    )
     operands = pairs.with_bias(split, pairs.with_mask(split, operands, mask), bias)
     operands = pairs.with_key_ranges(operands, key_ranges)
     operands = dropout.with_dropout(split, operands, dropout_rate, dropout_rng)

@@ -1,6 +1,6 @@
 """Checks the arguments that speak of single queries and keys, and adds them to the operands.
 
-Whatever only hides whole tokens becomes padding in the segment ids, which every kernel takes.
+What only hides whole tokens becomes padding in the ids or a window, which every kernel takes.
 """
 
 import jax
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_ops._attention import key_heads
-from jax_ops._attention.arguments import Operands, Separate
+from jax_ops._attention.arguments import UNBOUNDED, Operands, Options, Separate
 from jax_ops._core import checks
 from jax_ops._core.sharding import shard_alike
 from jax_ops._core.split import Split
@@ -40,24 +40,35 @@ def with_bias(split: Split, operands: Operands, bias: ArrayLike | None) -> Opera
 
 
 def with_lengths(
-    split: Split, operands: Operands, query_lengths: ArrayLike | None, key_lengths: ArrayLike | None
-) -> Operands:
-    if query_lengths is None and key_lengths is None:
-        return operands
+    options: Options,
+    operands: Operands,
+    query_lengths: ArrayLike | None,
+    key_lengths: ArrayLike | None,
+) -> tuple[Options, Operands]:
     *batch, _, queries, keys = _heads(operands).scores_shape
 
-    def is_real(name: str, lengths: ArrayLike | None, count: int) -> jax.Array | bool:
+    def parse(name: str, lengths: ArrayLike | None) -> jax.Array | None:
+        if lengths is None:
+            return None
+        x = _without_spare_axis(checks.index_array(name, lengths), len(batch))
+        return checks.align(name, x, tuple(batch))
+
+    def is_real(lengths: jax.Array | None, count: int) -> jax.Array | bool:
         if lengths is None:
             return True
-        x = _without_spare_axis(checks.index_array(name, lengths), len(batch))
-        positions = split.start(count) + jnp.arange(count)
-        return positions < checks.align(name, x, tuple(batch))[..., None]
+        return options.split.start(count) + jnp.arange(count) < lengths[..., None]
 
-    return _with_padding(
-        operands,
-        is_real("query_seq_lengths", query_lengths, queries),
-        is_real("key_value_seq_lengths", key_lengths, keys),
-    )
+    query_ends = parse("query_seq_lengths", query_lengths)
+    key_ends = parse("key_value_seq_lengths", key_lengths)
+    has_no_window = options.left == options.right == UNBOUNDED
+    if key_ends is not None and queries == 1 and has_no_window and not options.split:
+        # A step of decoding. As a causal query at its last key, it has no ids to look through.
+        last_keys = jnp.broadcast_to(jnp.maximum(key_ends, 0) - 1, batch)
+        options, operands = options._replace(right=0), operands._replace(query_offset=last_keys)
+        key_ends = None
+    if query_ends is None and key_ends is None:
+        return options, operands
+    return options, _with_padding(operands, is_real(query_ends, queries), is_real(key_ends, keys))
 
 
 def with_key_ranges(operands: Operands, ranges: tuple[ArrayLike, ArrayLike] | None) -> Operands:

@@ -22,6 +22,7 @@ def decode(
     tokens: int = 1,
     left: int | None = None,
     ragged: bool = False,
+    as_jax_nn: bool = False,
     page: int = 0,
     cache: str | None = None,
     prefill: bool = False,
@@ -44,6 +45,8 @@ def decode(
     def attend(
         q: Any, lengths: Any, table: Any, k: Any, v: Any, offsets: Any, **options: Any
     ) -> jax.Array:
+        if as_jax_nn:
+            return jax_ops.dot_product_attention(q, k, v, key_value_seq_lengths=lengths, **options)
         options["window"] = (left, 0)
         if table.size:
             return jax_ops.paged_attention(q, k, v, table, lengths, **options)

@@ -36,6 +36,10 @@ def _hiding(q, start, end, query_ids, key_ids, lengths, **rest):
     return dot_product_attention(q, q, q, key_value_seq_lengths=lengths, **hidden, **rest)
 
 
+def _decoding(q, cache, lengths, **rest):
+    return dot_product_attention(q, cache, cache, key_value_seq_lengths=lengths, **rest)
+
+
 _GRID, _ACROSS, _OTHER = np.arange(16).reshape(4, 4), P("x", "data"), P(None, "data")
 _BY_ROW = (4, 4, 8), ROWS
 UNLIKE = {
@@ -107,6 +111,10 @@ UNLIKE = {
             *[(_GRID % 2, _ACROSS), (_GRID % 3 + 2, _OTHER)],
             *[(_GRID // 3, _OTHER), (_GRID // 3, ROWS), (np.array([4, 3, 2, 4]), P("x"))],
         ],
+    ),
+    "decoding": (
+        _decoding,
+        [((4, 1, 2, 4), ROWS), ((4, 6, 2, 4), ROWS), (np.array([4, 0, 2, 6]), P("x"))],
     ),
 }
 

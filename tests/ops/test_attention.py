@@ -153,7 +153,7 @@ def test_each_way_of_decoding_reaches_the_kernel(on_a_gpu):
             ),
             "",
         ),
-        (functools.partial(jax_ops.dot_product_attention, key_value_seq_lengths=lengths), spans),
+        (functools.partial(jax_ops.dot_product_attention, key_value_seq_lengths=lengths), ""),
         (functools.partial(jax_ops.flax.dot_product_attention, mask=np.arange(20000) < 9), spans),
     ]:
         assert jax_ops.explain(attend, q, cache, cache).endswith(

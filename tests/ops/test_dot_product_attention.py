@@ -254,6 +254,38 @@ def test_lengths():
     check(batch=3, query_seq_lengths=[90, 0, 33], key_value_seq_lengths=[0, 90, 41])
 
 
+CACHE_LENGTHS = [0, 1, 133, 300, 2**31 - 1, -(2**31)]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"query_offset": 5, "query_seq_lengths": [1, 1, 0, 1, 1, 1], "learned_sinks": True},
+        {"bias": (4, 1, 300), "mask": coin(7, (300,)), "key_ranges": (1, 200), "dropout_rate": 0.5},
+        {"query_offset": 140, "local_window_size": (20, None)},
+        {"query_offset": 140, "is_causal": True},
+    ],
+    ids=["alone", "padded", "general", "window", "causal"],
+)
+def test_one_query_and_its_keys_lengths(options):
+    check(1, 300, batch=6, key_value_seq_lengths=CACHE_LENGTHS, **options)
+
+
+def test_a_cache_may_hold_nan_past_its_lengths(implementation):
+    is_real = (np.arange(300) < np.c_[CACHE_LENGTHS])[..., None, None]
+    q, cotangent = (random(i, (6, 1, 4, 8)) for i in range(2))
+
+    @jax.jit
+    def results(lengths, filler):
+        cache = [jnp.where(is_real, random(i, (6, 300, 2, 8)), filler) for i in (2, 3)]
+        options = {"key_value_seq_lengths": lengths, "implementation": implementation}
+        attend = functools.partial(jax_ops.dot_product_attention, **options)
+        return with_gradients(attend)((q, *cache), cotangent)
+
+    assert_same_bits(*(results(np.int32(CACHE_LENGTHS), filler) for filler in (np.nan, 0.0)))
+
+
 def test_a_long_sequence_with_no_window():
     """XLA then takes one block of queries after another."""
     check(1100, 40, batch=1, heads=(2, 1), size=8, bias=(2, 1, 40), mask=coin(7, (1100, 40)))

@@ -106,6 +106,7 @@ def test_the_benchmarks_peers_compute_the_same_thing(no_timer, family, tmp_path)
         ("distillation_loss", {"beta": 0.0, "labelled": False}),
         ("attention", {"form": "sharded-decode", "tokens": 120, "window": [5, 0]}),
         ("attention", {"form": "share", "window": [5, 0]}),
+        ("decode", {"ragged": True, "as_jax_nn": True}),
         ("decode", {"ragged": True, "page": 16, "left": 20, "tokens": 2}),
         ("decode", {"page": 32, "cache": "float8_e4m3fn", "dtype": "bfloat16"}),
         ("decode", {"page": 16, "tokens": 30, "prefill": True}),
