@@ -77,7 +77,8 @@ def encoder(
     weights = {
         "tokens": normal(0, (classes, width), "float32", 0.02),
         "positions": normal(1, (tokens, width), "float32", 0.02),
-        "layers": jax.jit(Layers(no_attention).init)(jax.random.key(0), *example),
+        # Under `jit`, each layer's initialisers would be compiled again.
+        "layers": Layers(no_attention).init(jax.random.key(0), *example),
     }
     return Model(
         weights,
