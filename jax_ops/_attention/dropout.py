@@ -75,6 +75,8 @@ def _seed(
     def index(*sizes: int) -> jax.Array:
         return jnp.arange(math.prod(sizes), dtype=jnp.uint32).reshape(sizes)
 
+    # Or XLA would repeat the caller's derivation of the key, in a launch for each use of a word.
+    words = jax.lax.optimization_barrier(words)
     key, *others = map(list, jnp.pad(words, (0, len(words) % 2)).reshape(-1, 2))
     for other in others:  # Some kinds of key are longer.
         key = _threefry(other, key)
