@@ -102,10 +102,10 @@ def _fill(row: _measure.Row, name: str, model: Model, program: Program, steps: i
     source, expected = next(iter(row.losses.items()))
     gaps = [np.abs(np.divide(x, expected) - 1).max() for x in row.losses.values()]
     allowed = _TOLERANCE
-    if model.has_dropout and len(gaps) > 2:  # Both seeds came before this.
+    if name in model.peers:
+        allowed = np.inf  # Leaving out a fast one whose curve drifts would flatter ours.
+    elif model.has_dropout and len(gaps) > 2:  # Both seeds came before this.
         allowed = 2 * gaps[1]  # The largest gap is itself random.
-    elif model.has_dropout and name in model.peers:
-        allowed = np.inf  # The second seed is what measures the spread.
     if not gaps[-1] <= allowed:
         raise ArithmeticError(f"its loss curve differs from {source}'s by up to {gaps[-1]:.1%}")
     row.times[name] = _time(train, model)

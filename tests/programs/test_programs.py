@@ -231,12 +231,29 @@ def test_a_whole_step_learns_what_its_peer_does(no_timer, parameters):
     row = measure_step(parameters)
     assert set(row.skipped) <= {"Tokamax"}, row.skipped
     assert len(row.losses["jax_ops"]) == 5
+    first, *others = (x for name, x in row.losses.items() if "seed 1" not in name)
+    for curve in others:
+        assert curve == pytest.approx(first, rel=0.03)
     assert "| step | -" in _report.table([row])
 
 
 def test_a_step_that_learns_something_else_is_not_timed(no_timer, monkeypatch):
     monkeypatch.setattr(jax_ops, "avg_pool3d", lambda x, **_: x)
     assert "loss curve differs" in measure_step(CORRELATION).skipped["jax_ops"]
+
+
+def measure_toy(monkeypatch, second_peer, ours, **options):
+    """The two curves are such multiples of the first peer's."""
+
+    def loss(factor):
+        return lambda weights, *_: factor * weights["x"]
+
+    peers = {"first": loss(1.0), "second": loss(second_peer)}
+    model = _steps.Model(
+        {"x": jax.numpy.ones(())}, {}, lambda _: None, loss(ours), peers, **options
+    )
+    monkeypatch.setitem(_steps.MODELS, "toy", lambda: model)
+    return measure_step({"model": "toy"})
 
 
 @pytest.mark.parametrize(
@@ -246,16 +263,12 @@ def test_a_step_with_dropout_may_differ_as_seeds_do(
     no_timer, monkeypatch, second_seed, ours, is_timed
 ):
     """With None the second seed fails, and gives no spread to go by."""
+    row = measure_toy(monkeypatch, second_seed, ours, has_dropout=True)
+    assert ("jax_ops" in row.times) == is_timed
 
-    def loss(factor):
-        return lambda weights, *_: factor * weights["x"]
 
-    peers = {"first": loss(1.0), "second": loss(second_seed)}
-    model = _steps.Model(
-        {"x": jax.numpy.ones(())}, {}, lambda _: None, loss(ours), peers, has_dropout=True
-    )
-    monkeypatch.setitem(_steps.MODELS, "toy", lambda: model)
-    assert ("jax_ops" in measure_step({"model": "toy"}).times) == is_timed
+def test_a_peer_whose_curve_drifts_is_still_timed(no_timer, monkeypatch):
+    assert list(measure_toy(monkeypatch, 1.1, 1.0).times) == ["first", "second", "jax_ops"]
 
 
 def test_the_benchmark_does_not_time_a_wrong_result(no_timer, monkeypatch):
