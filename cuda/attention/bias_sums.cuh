@@ -147,7 +147,7 @@ class BiasSums {
   }
 
   // Finds the pairs that are hidden or dropped. See BiasTile::IsWhole.
-  __device__ void Prepare(const BiasUse& use, bool is_whole = false) {
+  __device__ void Prepare(const BiasUse& use, bool is_whole) {
     hidden_ = dropped_ = 0;
     if (is_whole) return;
     const Steps pairs = PairsOf(use);

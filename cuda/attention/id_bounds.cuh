@@ -97,6 +97,12 @@ __device__ int FirstDoubtful(const Problem& p, int sequence, Range range) {
   return __reduce_min_sync(kAllLanes, first);
 }
 
+template <Side kSide>
+__device__ Range TrimToBlocks(const Problem& p, Range range, int first, int last) {
+  const int block_size = kIdBlockTokens * p.PerToken<kSide>();
+  return {max(range.begin, first * block_size), min(range.end, (last + 1) * block_size)};
+}
+
 // Narrows `streamed` to the blocks that may share an id with `own`. A whole warp calls this.
 template <Side kOwn>
 __device__ Range TrimToDocuments(const Problem& p, int sequence, Range own, Range streamed) {
@@ -114,8 +120,7 @@ __device__ Range TrimToDocuments(const Problem& p, int sequence, Range own, Rang
   }
   first = __reduce_min_sync(kAllLanes, first), last = __reduce_max_sync(kAllLanes, last);
   if (last < 0) return {0, 0};
-  const int block_size = kIdBlockTokens * p.PerToken<kStreamed>();
-  return {max(streamed.begin, first * block_size), min(streamed.end, (last + 1) * block_size)};
+  return TrimToBlocks<kStreamed>(p, streamed, first, last);
 }
 
 // The part of `streamed` in which all indices have the one id of all `own` ones, which lie in at
@@ -140,8 +145,7 @@ __device__ Range TrimToOneDocument(const Problem& p, int sequence, Range own, Ra
   first = __reduce_min_sync(kAllLanes, first), last = __reduce_max_sync(kAllLanes, last);
   const bool is_one_run = __reduce_add_sync(kAllLanes, count) == last + 1 - first;
   if (!(is_inside(head) & is_inside(tail) & is_one_run)) return {0, 0};
-  const int block_size = kIdBlockTokens * p.PerToken<kStreamed>();
-  return {max(streamed.begin, first * block_size), min(streamed.end, (last + 1) * block_size)};
+  return TrimToBlocks<kStreamed>(p, streamed, first, last);
 }
 
 }  // namespace jax_ops::attention

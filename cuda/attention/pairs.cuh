@@ -53,6 +53,13 @@ __device__ __forceinline__ void ForEachDropped(const void* own, const void* stre
   });
 }
 
+// In elements, where a key head's part of the bias starts. Offset counts within a sequence.
+template <typename Offset>
+__device__ int64_t BiasHeadOffset(const Problem& p, const Place& place) {
+  return p.by_bias_repeat.Divide(place.sequence) * p.bias.size +
+         static_cast<Offset>(p.bias.Offset(place.head * p.group, 0));
+}
+
 // A lane's pairs in kGroups groups of Scores, for one key head. It reads global memory in place.
 template <Side kOwn, int kGroups>
 class Pairs {

@@ -29,7 +29,7 @@ class Block {
     const int steps = 2 * Uniform(job_.steps);
     CopyKeys();
     const Range unmasked = FindUnmasked<Side::kKeys, kGeneral>(
-        p_, Window(), m_.job.PlaceOf(Keys::First(warp_)), Keys::kCount);
+        p_, m_.job.template Window<kGeneral>(), m_.job.PlaceOf(Keys::First(warp_)), Keys::kCount);
     if (LaneIndex() == 0) m_.unmasked[warp_] = unmasked;
     if (warp_ == kWarps - 1) FindVisit(0), FindVisit(1);
     ptx::CommitCopies(), ptx::WaitForCopies();
@@ -64,7 +64,6 @@ class Block {
   static constexpr int kFinder = kHasPairs ? 0 : 4;
   static constexpr int kCopiers = kHasPairs ? kThreads / 2 : kThreads;
 
-  __device__ auto Window() const { return m_.job.template Window<kGeneral>(); }
   __device__ bool HasDropout() const { return kGeneral && p_.dropout_rate; }
   __device__ bool Copies() const { return !kHasPairs || warp_ >= kWarps / 2; }
 
@@ -83,6 +82,7 @@ class Block {
     const Visit visit = p_.visits ? job_.FindVisit(params_.plan.table, distance)
                                   : job_.VisitInWindow(p_, params_.plan, band_.Reversed(), index);
     __syncwarp();  // The distance has been read.
+    // Opaque, or the sm_80 code spills.
     if (ptx::Opaque(LaneIndex()) == 0) m_.visits[index % 4] = visit, m_.distance = distance;
     __syncwarp();  // The distance is written.
   }

@@ -298,10 +298,11 @@ cudaError_t LaunchTiles(const AttentionArgs& args, const Pool& pool, const Queue
           const Params<Mma, kWarps> params{TileParams<Side::kQueries, M::kRows>(args), pool};
           const Grid grid{params.CountBlocks(), kWarps * kWarpSize, sizeof(M)};
           // With small heads, just to jump over the bias would cost other calls 4%.
-          const auto kernel = args.bias.whole.data
-                                  ? WideForwardKernel<Mma, kWarps, kPaged, kGeneral, kGeneral>
-                                  : WideForwardKernel < Mma,
-                     kWarps, kPaged, kGeneral, kGeneral && (Mma::kWidth > 64) > ;
+          constexpr bool kAlwaysTakesBias = kGeneral && Mma::kWidth > 64;
+          const auto kernel =
+              args.bias.whole.data
+                  ? WideForwardKernel<Mma, kWarps, kPaged, kGeneral, kGeneral>
+                  : WideForwardKernel<Mma, kWarps, kPaged, kGeneral, kAlwaysTakesBias>;
           return Launch("sm80/forward_wide", kernel, grid, queue, params);
         };
         // Two blocks hide each other's softmax, where they fit beside the 1 KB that CUDA reserves.

@@ -2,16 +2,12 @@
 // each lane loads its own pairs. A sequence's part must have fewer than 2^31 elements.
 #pragma once
 
-#include "attention/softmax.cuh"
+#include "attention/pairs.cuh"
 
 namespace jax_ops::attention {
 
 // In elements, a pair's place in the bias is the sum of its key head's offset, its row's and its
 // key's. Indices past the end count as the last. Without Opaque, all of this would take 64 bits.
-__device__ inline int64_t BiasOffset(const Problem& p, const Place& place) {
-  return p.by_bias_repeat.Divide(place.sequence) * p.bias.size +
-         static_cast<unsigned>(p.bias.Offset(place.head * p.group, 0));
-}
 template <Side kSide>
 __device__ unsigned BiasOffset(const Problem& p, int index) {
   const int last = p.Count<kSide>() - 1;
@@ -27,7 +23,7 @@ __device__ inline bool HasFloatBias(const Problem& p) { return p.bias.type == DT
 __device__ inline void PrefetchBias(const Problem& p, const Place& place, int row, int key) {
   const unsigned offset = BiasOffset<Side::kQueries>(p, row) + BiasOffset<Side::kKeys>(p, key);
   ptx::PrefetchToL2(static_cast<const char*>(p.bias.whole.data) +
-                    (BiasOffset(p, place) + offset) * (HasFloatBias(p) ? 4 : 2));
+                    (BiasHeadOffset<unsigned>(p, place) + offset) * (HasFloatBias(p) ? 4 : 2));
 }
 
 // A lane's bias for kGroups groups of Scores. Nothing waits for Fetch's loads until AddTo.
@@ -66,7 +62,8 @@ class WideBias {
 
   template <typename Bits>
   __device__ void Load(const Problem& p, const Place& place, int first) {
-    const Bits* const head = static_cast<const Bits*>(p.bias.whole.data) + BiasOffset(p, place);
+    const Bits* const head =
+        static_cast<const Bits*>(p.bias.whole.data) + BiasHeadOffset<unsigned>(p, place);
     const unsigned lane = ptx::Opaque(LaneIndex());
     const int own = place.first + lane / 4, streamed = first + lane % 4 * 2;
     // Opaque, so that each address is then one multiply-add.

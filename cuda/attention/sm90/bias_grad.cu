@@ -15,6 +15,7 @@ namespace {
 
 constexpr int kConsumers = 2, kConsumerWarps = 4 * kConsumers, kClusterSize = kConsumers;
 constexpr int kTokens = kConsumers * kTileRows, kThreads = (kConsumerWarps + 2) * kWarpSize;
+static_assert(kTokens == kBiasTileTokens && kTileRows == kBiasTileKeys);
 
 struct Params {
   CUtensorMap rows[2], keys[2];  // For the scores, and then for their weights' gradients.

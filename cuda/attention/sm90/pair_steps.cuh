@@ -28,7 +28,8 @@ class PairSteps {
     holes_ = 0;
     const bool is_fetched = std::exchange(is_next_fetched_, false);
     if (kTakesRanges<kForm> && has_holes_) {
-      const uint32_t contents = ContentsOf(work, tile);
+      const uint32_t contents =
+          MaskContents<kOwn>(work.p, work.job().sequence, work.OwnIndices(work.job()), tile);
       if (!(contents & kSomeVisible)) return holes_ = ~holes_, false;
       // A group at a time, for the registers' sake.
 #pragma unroll 1
@@ -103,10 +104,6 @@ class PairSteps {
     const Place place = work.ReadPlace();
     const int own = place.first + ptx::Opaque(LaneIndex()) / 4;
     return {work.p, place.sequence, place.head, own, own + 8, first};
-  }
-
-  __device__ static uint32_t ContentsOf(const auto& work, Range tile) {
-    return MaskContents<kOwn>(work.p, work.job().sequence, work.OwnIndices(work.job()), tile);
   }
 
   int has_holes_ = false,

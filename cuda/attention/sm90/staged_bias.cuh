@@ -2,7 +2,7 @@
 #pragma once
 
 #include "arch/sm90/panels.cuh"
-#include "attention/softmax.cuh"
+#include "attention/pairs.cuh"
 
 namespace jax_ops::attention {
 
@@ -28,7 +28,8 @@ class StagedBias {
       const unsigned stride = p.bias.token_stride;
       const unsigned offset = kOwnsRows ? (place.first + row) * stride : row * stride + place.first;
       origin = static_cast<const char*>(p.bias.whole.data) +
-               ((HeadOffset(p, place) + offset) << size_log2) + (byte & ((kKeys << size_log2) - 1));
+               ((BiasHeadOffset<int64_t>(p, place) + offset) << size_log2) +
+               (byte & ((kKeys << size_log2) - 1));
     }
     ptx::StoreShared(OriginPlace(), origin);
   }
@@ -78,11 +79,6 @@ class StagedBias {
     return memory_ - kOriginBytes + ptx::Opaque(LaneIndex()) * sizeof(char*);
   }
 
-  __device__ static int64_t HeadOffset(const Problem& p, const Place& place) {
-    return p.by_bias_repeat.Divide(place.sequence) * p.bias.size +
-           p.bias.Offset(place.head * p.group, 0);
-  }
-
   template <int kSize>
   __device__ void CopyEvenly(const Problem& p, const char* origin, Range tile) const {
     constexpr int kPieces = kKeys * kSize / 16, kStep = kWarpSize / kPieces;
@@ -102,7 +98,8 @@ class StagedBias {
   __device__ void Copy(const Problem& p, const Place& place, Range rows, int first_key) const {
     constexpr int kSize = sizeof(Bits), N = kVectorSize<Bits>;
     const unsigned lane = ptx::Opaque(LaneIndex());
-    const Bits* const head = static_cast<const Bits*>(p.bias.whole.data) + HeadOffset(p, place);
+    const Bits* const head =
+        static_cast<const Bits*>(p.bias.whole.data) + BiasHeadOffset<int64_t>(p, place);
     // Calls `move(destination, source, exists)` for this lane's pieces of `length` elements.
     const auto for_piece = [&](unsigned piece, int length, auto move) {
       const int local = piece / (kKeys / length), column = piece % (kKeys / length) * length;
