@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -20,7 +19,7 @@ from jax_ops.bench._models import (
     rotate,
     text_batch,
 )
-from jax_ops.bench._peers import tokamax_from_keys
+from jax_ops.bench._peers import import_tokamax, tokamax_from_keys
 from jax_ops.bench._token_losses import plain_cross_entropy, plain_top_k
 
 _PAGE = 64
@@ -162,7 +161,9 @@ def generation(batch: int, tokens: int, new_tokens: int, **shape: Any) -> Model:
             cache.append(
                 [jnp.pad(x, [(0, 0), (0, capacity - tokens), (0, 0), (0, 0)]) for x in new]
             )
-            return prefill(q, *new)
+            return prefill(
+                q, *new, is_causal=True, query_seq_lengths=lengths, key_value_seq_lengths=lengths
+            )
 
         hidden, head = decoder(read, weights, prompts, jnp.arange(tokens))
 
@@ -172,7 +173,7 @@ def generation(batch: int, tokens: int, new_tokens: int, **shape: Any) -> Model:
             def attend(index: int, q: jax.Array, *new: jax.Array) -> jax.Array:
                 pairs = zip(cache[index], new, strict=True)
                 cache[index] = [x.at[rows, position].set(y[:, 0]) for x, y in pairs]
-                return decode(position + 1, q, *cache[index])
+                return decode(q, *cache[index], key_value_seq_lengths=position + 1)
 
             hidden = decoder(attend, weights, logits.argmax(-1)[:, None], position[:, None])[0]
             return (cache, hidden[:, 0]), logits.max(-1).mean(dtype=jnp.float32)
@@ -180,23 +181,23 @@ def generation(batch: int, tokens: int, new_tokens: int, **shape: Any) -> Model:
         positions = lengths + jnp.arange(new_tokens)[:, None]
         return jax.lax.scan(advance, (cache, hidden[rows, lengths - 1]), positions)[1].mean()
 
-    def paged(lengths: jax.Array, q: jax.Array, *cache: jax.Array) -> jax.Array:
+    def paged(q: jax.Array, *cache: jax.Array, key_value_seq_lengths: jax.Array) -> jax.Array:
         keys, values = (x.reshape(-1, _PAGE, *x.shape[2:]) for x in cache)
         table = np.arange(len(keys)).reshape(batch, -1)
-        return jax_ops.paged_attention(q, keys, values, table, lengths)
+        return jax_ops.paged_attention(q, keys, values, table, key_value_seq_lengths)
 
-    def cudnn(lengths: jax.Array, *qkv: jax.Array) -> jax.Array:
-        return jax_attention(None, *qkv, is_causal=False, key_value_seq_lengths=lengths)
+    def tokamax(*qkv: jax.Array, **options: Any) -> jax.Array:
+        kernel = "triton" if qkv[0].shape[1] == 1 else "mosaic"  # Its faster one for each.
+        return import_tokamax().dot_product_attention(*qkv, implementation=kernel, **options)
 
-    causal: Callable[..., jax.Array] = functools.partial(
-        jax_ops.dot_product_attention, is_causal=True
-    )
+    cudnn = functools.partial(jax_attention, None, is_causal=False)
+    peers: dict[str, Function] = {"cuDNN": cudnn, "Tokamax": tokamax}
     return Model(
         {},
         jax.tree.map(lambda x: x.astype(decoder.dtype), decoder.make_weights()),
         draw,
-        functools.partial(run, causal, paged),
-        {"cuDNN": functools.partial(run, functools.partial(jax_attention, None), cudnn)},
+        functools.partial(run, jax_ops.dot_product_attention, paged),
+        {name: functools.partial(run, attend, attend) for name, attend in peers.items()},
         rest=functools.partial(run, no_attention, no_attention),
         steps=10,
     )

@@ -47,7 +47,7 @@ def jax_attention(
     )
 
 
-def no_attention(*arguments: Any) -> jax.Array:
+def no_attention(*arguments: Any, **_: Any) -> jax.Array:
     """Of the last three. It reads keys and values too, so that XLA still makes them."""
     q, k, v = arguments[-3:]
     return q + jnp.repeat((k + v)[:, : q.shape[1]], q.shape[2] // k.shape[2], 2)
